@@ -1,0 +1,3 @@
+from dra_daemon.cli import main
+
+main()

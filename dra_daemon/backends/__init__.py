@@ -1,0 +1,1 @@
+"""Backends measure and change one kind of pool."""

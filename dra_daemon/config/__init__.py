@@ -1,0 +1,1 @@
+"""The policy file: its typed values, and how it is read."""

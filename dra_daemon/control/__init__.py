@@ -1,0 +1,1 @@
+"""The loop, and everything that stands between a policy and a backend."""

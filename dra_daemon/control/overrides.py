@@ -1,0 +1,16 @@
+"""What an operator has asked for at run time, over the policy file."""
+
+from msgspec import Struct
+
+
+class Pin(Struct, frozen=True):
+    cpus: int | None = None
+    memory_bytes: int | None = None
+    until_s: float | None = None
+    """Wall time. The loop ignores a pin that has run out."""
+
+
+class Overrides(Struct, frozen=True):
+    all_paused: bool = False
+    paused: frozenset[str] = frozenset()
+    pins: dict[str, Pin] = {}

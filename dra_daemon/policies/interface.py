@@ -1,0 +1,135 @@
+"""What a policy sees, and what it answers.
+
+Quantities are in units: a CPU unit is what placement moves (a whole core where there is SMT),
+and a memory unit is a block.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from msgspec import Struct
+
+from dra_daemon.arrays import Counts, Flags, Floats
+from dra_daemon.config.frl import FrlSettings
+from dra_daemon.events import Event, Resource
+
+Model: TypeAlias = dict[str, Any]
+"""What was learned about one pool, as JSON values."""
+
+
+class Setup(Struct, frozen=True):
+    """Fixed for a policy's life. When it changes, a new policy inherits the models."""
+
+    pools: tuple[str, ...]
+    cpu_units: int
+    memory_units: int
+    """Neither market ever holds more than these."""
+    interval_s: float = 1.0
+    learning: bool = True
+    slots: bool = False
+    """Each job holds one unit from start to finish, as in the paper."""
+    frl: FrlSettings = FrlSettings()
+
+
+class Market(Struct, frozen=True):
+    """One resource. `held` is within the bounds, and an answer must keep its sum.
+
+    A pool that takes no part has `minimum == held == maximum`, often 0.
+    """
+
+    held: Counts
+    minimum: Counts
+    maximum: Counts
+    transfer_cost: Floats
+    busy: Floats
+    """Units in use; for memory, the working set."""
+    waiting: Floats
+
+
+class MemoryMarket(Market, frozen=True):
+    limit: Floats
+    """The live limit, which trails `held` while memory is being freed."""
+    resident: Floats
+    unreclaimable: Floats
+    refaults_per_s: Floats
+
+
+class Observation(Struct, frozen=True):
+    """Means over the `elapsed_s` since the policy's previous look."""
+
+    time_s: float
+    wall_time_s: float
+    elapsed_s: float
+    woken: bool
+    """Pressure cut the wait short, so any waiting is probably recent."""
+    measured: Flags
+    """Learn nothing from rows that are False."""
+    weights: Floats
+    cpu: Market
+    memory: MemoryMarket | None = None
+
+
+class Proposal(Struct, frozen=True):
+    counts: Counts
+    gain: Floats | None = None
+    """What one unit more than `held` is worth to each pool."""
+    loss: Floats | None = None
+    """What one unit less would cost it."""
+
+
+class Decision(Struct, frozen=True):
+    next_look_s: float
+    """From now."""
+    cpu: Proposal | None = None
+    memory: Proposal | None = None
+    """None keeps what is held."""
+    wake_on_pressure: bool = False
+    events: tuple[Event, ...] = ()
+
+
+class FiredRule(Struct, frozen=True):
+    condition: str
+    strength: float
+    output: float
+
+
+class Valuation(Struct, frozen=True):
+    """How a policy valued one resource for one pool at its last look."""
+
+    pool: str
+    resource: Resource
+    gain: float
+    loss: float
+    curve: tuple[float, ...] = ()
+    """The worth of the first unit, the second, and so on."""
+    rules: tuple[FiredRule, ...] = ()
+    progress: float = 0.0
+    """From 0, all prior, to 1, learned."""
+    note: str = ""
+    """Anything else an operator should know, such as why a waiting pool is given no more."""
+
+
+class Policy:
+    """The base of all policies. Rules that learn nothing override only `decide`."""
+
+    follows_host = False
+    """While True, dra writes nothing and shows the policy another manager's allocations."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+
+    def decide(self, seen: Observation) -> Decision:
+        raise NotImplementedError
+
+    def explain(self) -> list[Valuation]:
+        return []
+
+    def export_models(self) -> dict[str, Model]:
+        """By pool name."""
+        return {}
+
+    def import_models(self, models: Mapping[str, Model]) -> None:
+        """Pools and host size may differ from the exporter's. Raises if a model is damaged."""
+
+
+PolicyFactory: TypeAlias = Callable[[Setup], Policy]

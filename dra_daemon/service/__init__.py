@@ -1,0 +1,1 @@
+"""What makes the loop a service: logs, control socket, metrics and stored state."""

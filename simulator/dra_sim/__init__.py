@@ -1,0 +1,1 @@
+"""A simulated host for dra: workloads, peer rules and scenarios on a virtual clock."""
