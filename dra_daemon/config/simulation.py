@@ -1,18 +1,55 @@
 """The keys that turn a policy file into a scenario. Real backends ignore them."""
 
 from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta
 
 from dra_daemon.config.section import Section
+from dra_daemon.config.slots import SlotJobs
 from dra_daemon.config.values import Bytes, Seconds
+
+MAX_CPUS = 8192
+STEP_S = 0.1
 
 
 class Simulation(Section, frozen=True):
-    cpus: int
-    memory: Bytes | None = None
-    trace: Path | None = None
-    warmup: Seconds = Seconds(0)
+    cpus: Annotated[int, Meta(ge=1, le=MAX_CPUS, description="Logical CPUs of the host.")]
+    memory: Annotated[
+        Bytes | None, Meta(description="Memory of the host. Without it only CPUs are simulated.")
+    ] = None
+    trace: Annotated[
+        Path | None, Meta(description="A CSV file with the columns time, pool, cpu and memory.")
+    ] = None
+    duration: Annotated[
+        Seconds | None, Meta(description="When the run ends. A trace ends at its last time.")
+    ] = None
+    warmup: Annotated[Seconds, Meta(description="Time that is run but not scored.")] = Seconds(0)
+    threads_per_core: Annotated[int, Meta(ge=1, le=8, description="2 or more for SMT.")] = 1
+    move_delay: Annotated[Seconds, Meta(description="How late every move lands.")] = Seconds(0)
+    cold_cache: Annotated[
+        Seconds, Meta(description="CPU time that a moved CPU loses, up to 100ms.")
+    ] = Seconds(0)
+
+    def __post_init__(self) -> None:
+        if self.cpus % self.threads_per_core:
+            raise ValueError("cpus must be a multiple of threads_per_core")
+        if self.cold_cache > STEP_S:
+            raise ValueError("cold_cache must be 100ms or less")
 
 
 class Workload(Section, frozen=True):
-    job: Seconds = Seconds(0.1)
-    threads: int = 64
+    job: Annotated[Seconds, Meta(description="CPU time of one job.")] = Seconds(0.1)
+    threads: Annotated[
+        int, Meta(ge=1, description="Jobs beyond this many queue where no kernel sees them.")
+    ] = 64
+    usable_cpus: Annotated[
+        Annotated[int, Meta(ge=1)] | None, Meta(description="The most CPUs it can keep busy.")
+    ] = None
+    slots: Annotated[
+        SlotJobs | None, Meta(description="The paper's jobs, in place of a trace.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.job <= 0:
+            raise ValueError("job must be longer than 0, such as 50ms")
