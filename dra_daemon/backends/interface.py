@@ -37,7 +37,7 @@ class Host(Struct, frozen=True):
     cpus: tuple[Cpu, ...]
     """Those that may be shared out: online and not isolated."""
     memory_bytes: int
-    """Without reserved huge pages."""
+    """Without reserved huge pages. 0 if this backend manages no memory."""
     pools: tuple[PoolFacts, ...]
     """Those that exist now, in the policy's order; last `other`, if the backend has one."""
     observe_only: str | None = None

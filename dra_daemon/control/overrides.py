@@ -14,3 +14,11 @@ class Overrides(Struct, frozen=True):
     all_paused: bool = False
     paused: frozenset[str] = frozenset()
     pins: dict[str, Pin] = {}
+
+    def in_force(self, wall_time_s: float) -> "Overrides":
+        pins = {
+            pool: pin
+            for pool, pin in self.pins.items()
+            if pin.until_s is None or pin.until_s > wall_time_s
+        }
+        return Overrides(self.all_paused, self.paused, pins)

@@ -1,0 +1,202 @@
+"""The operator's limits, the platform's and any pins, as numbers for this host."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dra_daemon.arrays import Counts, Flags, Floats
+from dra_daemon.backends.interface import Host, PoolFacts
+from dra_daemon.config.schedule import variants
+from dra_daemon.config.schema import Config, Pool
+from dra_daemon.control.overrides import Overrides, Pin
+from dra_daemon.control.placement import Placer
+from dra_daemon.errors import DraError, PolicyKeyError
+from dra_daemon.units import MIB, format_size
+
+_LEAST_BLOCKS = 64
+_LEAST_BLOCKS_PER_POOL = 16
+_MOST_BLOCKS = 65536
+
+
+class CpuBounds(Struct, frozen=True):
+    """In units. Both bounds are 0 where a pool's CPUs are not managed."""
+
+    placer: Placer
+    minimum: Counts
+    maximum: Counts
+    transfer_cost: Floats
+    min_hold_s: Floats
+
+
+class MemoryBounds(Struct, frozen=True):
+    managed: Flags
+    minimum_bytes: Floats
+    maximum_bytes: Floats
+    transfer_cost: Floats
+    block_bytes: int
+    host_bytes: int
+    reserve_bytes: int
+
+    @property
+    def blocks(self) -> int:
+        """The most that there can ever be to share out."""
+        shareable_bytes = max(self.host_bytes - self.reserve_bytes, self.block_bytes)
+        return shareable_bytes // self.block_bytes if self.managed.any() else 0
+
+
+class Limits(Struct, frozen=True):
+    weights: Floats
+    cpu: CpuBounds
+    memory: MemoryBounds
+
+    @classmethod
+    def resolve(cls, config: Config, host: Host, pins: Mapping[str, Pin] | None = None) -> "Limits":
+        """Never fails: a host can shrink under a running daemon."""
+        pools = [config.pool(facts.name) for facts in host.pools]
+        if not host.memory_bytes:
+            pools = [replace(pool, memory=None) for pool in pools]
+        pool_pins = [(pins or {}).get(facts.name, Pin()) for facts in host.pools]
+        return cls(
+            np.array([pool.weight for pool in pools], dtype=float),
+            _cpu_bounds(config, host, pools, pool_pins),
+            _memory_bounds(config, host, pools, pool_pins),
+        )
+
+
+def check_limits(config: Config, host: Host) -> None:
+    """Raise `PolicyKeyError` if this host cannot give every pool its minimums at all hours."""
+    for variant in variants(config):
+        Placer(host, variant)
+        _check_minimums(variant, host, {})
+
+
+def check_overrides(new: Overrides, old: Overrides, config: Config, host: Host) -> None:
+    """Raise `DraError` if what `new` adds cannot be met."""
+    names = [facts.name for facts in host.pools]
+    pins = {name: pin for name, pin in new.pins.items() if old.pins.get(name) != pin}
+    for name in (*(new.paused - old.paused), *pins):
+        if name not in names:
+            raise DraError(f"there is no pool {name!r}; the pools are {', '.join(names)}")
+    for name, pin in pins.items():
+        if pin.cpus and config.pool(name).cpus is None:
+            raise DraError(f"dra does not manage {name}'s CPUs; remove its `cpus: off` first")
+        if pin.memory_bytes and config.pool(name).memory is None:
+            raise DraError(f"dra does not manage {name}'s memory; give it a `memory:` key first")
+    if pins:
+        try:
+            _check_minimums(config, host, new.pins)
+        except PolicyKeyError as error:
+            shortage = error.problem.partition(";")[0]
+            raise DraError(f"with this pin {shortage}; pin less, or unpin another pool") from None
+
+
+def _check_minimums(config: Config, host: Host, pins: Mapping[str, Pin]) -> None:
+    limits = Limits.resolve(config, host, pins)
+    names = [facts.name for facts in host.pools]
+    listed = np.array([name in config.pools for name in names], dtype=bool)
+
+    cpu = limits.cpu
+    per_unit, units = cpu.placer.cpus_per_unit, len(cpu.placer.units)
+    if cpu.minimum.sum() > units:
+        culprit = names[int((cpu.minimum * listed).argmax())]
+        unlisted = int(cpu.minimum[~listed].sum()) * per_unit + len(cpu.placer.reserved)
+        raise PolicyKeyError(
+            ("pools", culprit, "cpus", "min"),
+            f"the pools' minimums need {int(cpu.minimum[listed].sum()) * per_unit} CPUs and the "
+            f"reserve {unlisted}, but this host has {len(host.cpus)}; lower cpus.min or "
+            "reserve.cpus, or give some pools `cpus: off`",
+        )
+
+    memory = limits.memory
+    if not memory.managed.any():
+        return
+    shareable_bytes = memory.host_bytes - memory.reserve_bytes
+    if shareable_bytes <= 0:
+        raise PolicyKeyError(
+            ("reserve", "memory"),
+            f"this leaves the pools none of the host's {format_size(memory.host_bytes)}; "
+            "reserve less",
+        )
+    if memory.minimum_bytes.sum() > shareable_bytes:
+        raise PolicyKeyError(
+            ("pools", names[int(memory.minimum_bytes.argmax())], "memory", "min"),
+            f"the pools' minimums need {format_size(memory.minimum_bytes.sum())} and the reserve "
+            f"{format_size(memory.reserve_bytes)}, but this host has "
+            f"{format_size(memory.host_bytes)}; lower memory.min or reserve.memory",
+        )
+    if not memory.managed.sum() <= shareable_bytes // memory.block_bytes <= _MOST_BLOCKS:
+        raise PolicyKeyError(
+            ("memory_block",),
+            f"this cuts the host's {format_size(shareable_bytes)} into "
+            f"{shareable_bytes // memory.block_bytes} blocks, not between one a pool and "
+            f"{_MOST_BLOCKS}; remove the key to have it scaled to the host",
+        )
+
+
+def _cpu_bounds(config: Config, host: Host, pools: list[Pool], pins: list[Pin]) -> CpuBounds:
+    placer = Placer(host, config, strict=False)
+    ranges = [
+        _unit_range(pool, facts, pin, placer, cap, len(host.cpus))
+        for pool, facts, pin, cap in zip(pools, host.pools, pins, placer.unit_caps, strict=True)
+    ]
+    return CpuBounds(
+        placer,
+        np.array([least for least, _ in ranges], dtype=np.int64),
+        np.array([most for _, most in ranges], dtype=np.int64),
+        _costs([pool.transfer_cost.cpu for pool in pools], config.transfer_cost.cpu),
+        np.array([pool.min_hold for pool in pools], dtype=float),
+    )
+
+
+def _unit_range(
+    pool: Pool, facts: PoolFacts, pin: Pin, placer: Placer, cap: int, host_cpus: int
+) -> tuple[int, int]:
+    if pool.cpus is None:
+        return 0, 0
+    # Percentages round down, so that minimums adding up to 100% fit every host.
+    least = int(pin.cpus or pool.cpus.min.of(host_cpus))
+    most = int(pin.cpus or (pool.cpus.max.of(host_cpus) if pool.cpus.max else host_cpus))
+    least_units = max(
+        math.ceil(max(least, facts.min_cpus, 1) / placer.cpus_per_unit),
+        sum(not facts.pinned_cpus.isdisjoint(unit) for unit in placer.units)
+        if facts.pinned_cpus
+        else 0,
+    )
+    most_units = min(min(most, facts.max_cpus or most) // placer.cpus_per_unit, cap)
+    return least_units, max(least_units, most_units)
+
+
+def _memory_bounds(config: Config, host: Host, pools: list[Pool], pins: list[Pin]) -> MemoryBounds:
+    ranges = [
+        _byte_range(pool, facts, pin, host.memory_bytes)
+        for pool, facts, pin in zip(pools, host.pools, pins, strict=True)
+    ]
+    managed = np.array([pool.memory is not None for pool in pools], dtype=bool)
+    blocks = max(_LEAST_BLOCKS, _LEAST_BLOCKS_PER_POOL * int(managed.sum()))
+    scaled_block_bytes = 1 << (max(host.memory_bytes // blocks, MIB).bit_length() - 1)
+    return MemoryBounds(
+        managed,
+        np.array([least for least, _ in ranges], dtype=float),
+        np.array([most for _, most in ranges], dtype=float),
+        _costs([pool.transfer_cost.memory for pool in pools], config.transfer_cost.memory),
+        config.memory_block or scaled_block_bytes,
+        host.memory_bytes,
+        int(config.reserve.memory.of(host.memory_bytes)),
+    )
+
+
+def _byte_range(pool: Pool, facts: PoolFacts, pin: Pin, host_bytes: int) -> tuple[int, int]:
+    if pool.memory is None:
+        return 0, 0
+    least = int(pin.memory_bytes or pool.memory.min.of(host_bytes))
+    most = int(pin.memory_bytes or (pool.memory.max.of(host_bytes) if pool.memory.max else 0))
+    # The administrator's own limit outranks even the policy's minimum.
+    most = min(max(least, most or host_bytes), facts.memory_ceiling_bytes or 1 << 63)
+    return min(least, most), most
+
+
+def _costs(own: list[float | None], default: float) -> Floats:
+    return np.array([default if cost is None else cost for cost in own], dtype=float)

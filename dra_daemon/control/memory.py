@@ -1,0 +1,220 @@
+"""How much memory each pool is meant to have, and the writes that bring its limit there."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from dra_daemon.arrays import Counts, Flags, Floats
+from dra_daemon.backends.interface import Change, MemorySample, Sample, SetMemoryLimit, ShrinkMemory
+from dra_daemon.control.guard import Backoff, fit
+from dra_daemon.control.headroom import Headroom
+from dra_daemon.control.limits import MemoryBounds
+from dra_daemon.control.roster import Roster
+from dra_daemon.policies.interface import MemoryMarket
+
+_LONGEST_BACKOFF_S = 4.0
+_SHRINK_GAP_S = 0.5
+_SHRINK_STEP_RATIO = 1 / 8
+_PAGE_SLACK = 65536
+"""Kernels round limits down to pages, which are at most this large."""
+
+
+class MemoryLedger:
+    """Each look calls `open`, then `settle` if it may write, then `rescue`.
+
+    `held` is the intention. Limits follow it as fast as memory comes free.
+    """
+
+    def __init__(
+        self,
+        bounds: MemoryBounds,
+        roster: Roster,
+        headroom: Headroom,
+        overcommit: bool,
+        intended_bytes: Mapping[str, int | None],
+    ) -> None:
+        self._bounds, self._roster, self._headroom = bounds, roster, headroom
+        self._overcommit = overcommit
+        self._block = float(bounds.block_bytes)
+        self._intended_before = _as_floats([intended_bytes.get(name) for name in roster.names])
+        self._writable = bounds.managed & ~roster.hands_off & ~roster.rehearsed
+        self._fixed = bounds.managed & (roster.paused | roster.hands_off)
+        self._backoff = Backoff(_LONGEST_BACKOFF_S)
+        self._shrink_at_s = np.zeros(len(roster.names))
+        self._read_from: tuple[int | None, ...] = ()
+        self._live = self._requested = self._intended_before
+        self._budget = 0
+        self._least = self._most = np.zeros(len(roster.names), dtype=np.int64)
+        self._total = 0
+        self._in_step = False
+        self._adopted = False
+        self.held = self._least
+        self.limits_bytes: tuple[int | None, ...] = (None,) * len(roster.names)
+
+    def write_failed(self, pool: int, now_s: float) -> None:
+        self._backoff.fail(pool, now_s)
+
+    def forget(self) -> None:
+        """Start from the live limits again at the next look."""
+        self._adopted = False
+
+    def open(self, sample: Sample, memory: MemorySample, mean: MemorySample) -> MemoryMarket:
+        """The market as the policy should see it. Safety goes by `memory`, the latest sample."""
+        block = self._block
+        self._read_limits(sample)
+        self._follow_budget(memory.unmanaged_bytes)
+        if self._backoff.resting:
+            self._backoff.release(sample.time_s)
+        if not self._adopted:
+            self._adopt(memory)
+        self._headroom.update(sample, memory, self._live)
+
+        least, most = self._least, self._most
+        if self._fixed.any():
+            least = np.where(self._fixed, self.held, least)
+        needed = np.minimum(self._blocks(self._headroom.wanted_bytes), most)
+        if self._roster.hands_off.any():
+            needed = np.where(self._roster.hands_off, 0, needed)
+        minimum = np.maximum(least, needed)
+        busy = mean.working_set_bytes / block
+        if not self._headroom.rescues:
+            minimum = np.maximum(least, np.minimum(minimum, self.held))
+        elif not self._overcommit and minimum.sum() > self._budget:
+            kept = np.maximum(least, np.minimum(minimum, self.held))
+            minimum = fit(kept, kept, minimum, self._budget, busy)
+        maximum = np.where(self._fixed, minimum, np.maximum(most, minimum))
+        self._total = max(self._budget, int(minimum.sum()))
+        held = self.held
+        if held.sum() != self._total or ((held < minimum) | (held > maximum)).any():
+            held = fit(held, minimum, maximum, self._total, busy)
+            if (held == self.held).all():
+                held = self.held
+        return MemoryMarket(
+            held,
+            minimum,
+            maximum,
+            self._bounds.transfer_cost,
+            busy,
+            mean.waiting,
+            np.where(self._writable & (self._live < np.inf), self._live / block, held),
+            memory.used_bytes / block,
+            memory.unreclaimable_bytes / block,
+            mean.refault_bytes_per_s / block,
+        )
+
+    def intend(self, counts: Counts) -> None:
+        if counts is not self.held or not any(self.limits_bytes):
+            self.held, self._in_step = counts, False
+            self.limits_bytes = tuple(
+                int(limit) if managed else None
+                for limit, managed in zip(self._targets(), self._bounds.managed, strict=True)
+            )
+
+    def settle(self, sample: Sample, memory: MemorySample) -> Change | None:
+        """Lower limits first, and raise others only by what that has freed."""
+        if self._in_step:
+            return None
+        live, used = self._live, memory.used_bytes
+        targets = np.maximum(self._targets(), np.minimum(live, self._headroom.floor_bytes))
+        pending = self._writable & ~self._roster.paused & (np.abs(targets - live) >= _PAGE_SLACK)
+        self._in_step = not (self._writable & (np.abs(self._targets() - live) >= _PAGE_SLACK)).any()
+        # A stopped pool shows no use, but may be full again by the time a write lands.
+        pending &= sample.measured | (targets > live)
+        pending[list(self._backoff.resting)] = False
+
+        names = self._roster.names
+        writes, shrinks = [], []
+        after = live.copy()
+        for pool in np.flatnonzero(pending & (targets < live)).tolist():
+            if names[pool] in sample.shrinking:
+                continue
+            if targets[pool] >= used[pool] or live[pool] == np.inf:
+                # A first limit starts above all that the pool holds, cache included.
+                margin = self._block if live[pool] == np.inf else 0.0
+                after[pool] = max(targets[pool], used[pool] + margin)
+                writes.append(SetMemoryLimit(names[pool], int(after[pool])))
+            elif sample.time_s >= self._shrink_at_s[pool]:
+                step = max(self._block, used[pool] * _SHRINK_STEP_RATIO)
+                limit = max(targets[pool], min(used[pool], live[pool]) - step)
+                shrinks.append(ShrinkMemory(names[pool], int(limit)))
+                self._shrink_at_s[pool] = sample.time_s + _SHRINK_GAP_S
+
+        # Others' limits are not dra's to count on, so they count as what it meant them to be.
+        committed = np.where(self._writable & (after < np.inf), after, self._targets())
+        free = self._total * self._block - committed.sum()
+        raises = np.flatnonzero(pending & (targets > live)).tolist()
+        for pool in sorted(raises, key=lambda pool: live[pool] - used[pool]):
+            granted = min(targets[pool] - live[pool], free + _PAGE_SLACK)
+            if granted >= min(targets[pool] - live[pool], self._block / 2):
+                free -= granted
+                after[pool] += granted
+                writes.append(SetMemoryLimit(names[pool], int(after[pool])))
+        self._requested = after
+        return Change(tuple(writes), tuple(shrinks)) if writes or shrinks else None
+
+    def rescue(self) -> list[Change]:
+        """Raise limits that are about to be hit, without waiting for memory to come free.
+
+        Each is a change of its own, so that no other pool's failure can drop it.
+        """
+        if not (self._overcommit and self._headroom.any_in_danger):
+            return []
+        targets = np.minimum(
+            self._targets(), self._blocks(self._headroom.wanted_bytes) * self._block
+        )
+        endangered = self._headroom.in_danger & self._writable
+        endangered &= targets >= np.maximum(self._requested, self._live) + _PAGE_SLACK
+        endangered[list(self._backoff.resting)] = False
+        self._requested = np.where(endangered, targets, self._requested)
+        return [
+            Change((SetMemoryLimit(self._roster.names[pool], int(targets[pool])),))
+            for pool in np.flatnonzero(endangered).tolist()
+        ]
+
+    def stalled(self) -> Flags:
+        """Pools that stall on a limit which will rise no further."""
+        return (
+            self._headroom.stalling & self._writable & (self._targets() < self._live + self._block)
+        )
+
+    def _targets(self) -> Floats:
+        """Limits are whole blocks, except that they stop exactly at a pool's maximum."""
+        targets: Floats = np.minimum(self.held * self._block, self._bounds.maximum_bytes)
+        return targets
+
+    def _blocks(self, size_bytes: Floats) -> Counts:
+        return np.ceil(size_bytes / self._block).astype(np.int64)
+
+    def _read_limits(self, sample: Sample) -> None:
+        limits = sample.holdings.memory_limit_bytes
+        if limits is not self._read_from and limits != self._read_from:
+            self._read_from, self._live, self._in_step = limits, _as_floats(limits), False
+        if not sample.writing:
+            self._requested = self._live
+
+    def _follow_budget(self, unmanaged_bytes: float) -> None:
+        bounds = self._bounds
+        available = (bounds.host_bytes - unmanaged_bytes) / self._block
+        budget = max(min(int(available), bounds.blocks), 1)
+        # Unmanaged use wavers and each change costs a write, so the budget is slow to grow back.
+        if self._adopted and self._budget <= budget:
+            budget = max(min(int(available - 1), budget), self._budget)
+            if budget == self._budget:
+                return
+        self._budget = budget
+        self._least = np.maximum(self._blocks(bounds.minimum_bytes), bounds.managed)
+        # However much a pool needs, the others' minimums stay free for them.
+        room = budget - (self._least.sum() - self._least)
+        self._most = np.maximum(np.minimum(self._blocks(bounds.maximum_bytes), room), self._least)
+
+    def _adopt(self, memory: MemorySample) -> None:
+        """Start from the intention so far, else the live limit, else what the pool holds."""
+        known = np.where(self._fixed & ~self._roster.rehearsed, np.inf, self._intended_before)
+        known = np.where(known < np.inf, known, self._live)
+        start = np.where(known < np.inf, known, memory.used_bytes)
+        self.held = self._blocks(np.minimum(start, self._bounds.host_bytes) * self._bounds.managed)
+        self._adopted = True
+
+
+def _as_floats(limits_bytes: Sequence[int | None]) -> Floats:
+    return np.array([np.inf if limit is None else limit for limit in limits_bytes], dtype=float)

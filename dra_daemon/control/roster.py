@@ -1,0 +1,50 @@
+"""Which pools dra may write to, and why not the others."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec import Struct
+
+from dra_daemon.arrays import Flags
+from dra_daemon.backends.interface import Host, PoolFacts
+from dra_daemon.config.schema import Config
+from dra_daemon.control.look import PoolState
+from dra_daemon.control.overrides import Overrides
+
+
+class Roster(Struct, frozen=True):
+    names: tuple[str, ...]
+    states: tuple[PoolState, ...]
+    rehearsed: Flags
+    """In a dry run: these have a would-be allocation, and nothing is written."""
+    paused: Flags
+    hands_off: Flags
+    """Someone else manages these."""
+
+    @classmethod
+    def of(cls, config: Config, host: Host, overrides: Overrides, observing: bool) -> "Roster":
+        def states(facts: PoolFacts) -> Iterator[PoolState]:
+            """All that hold, the most telling first."""
+            if observing:
+                yield "observed"
+            if facts.stood_down:
+                yield "stood-down"
+            if overrides.all_paused or facts.name in overrides.paused:
+                yield "paused"
+            if facts.name in overrides.pins:
+                yield "pinned"
+            yield "live" if config.writes_to(facts.name) else "dry-run"
+
+        held = [list(states(facts)) for facts in host.pools]
+
+        def rows(*wanted: PoolState) -> Flags:
+            return np.array([any(state in own for state in wanted) for own in held], dtype=bool)
+
+        hands_off = rows("observed", "stood-down")
+        return cls(
+            tuple(facts.name for facts in host.pools),
+            tuple(own[0] for own in held),
+            rows("dry-run") & ~hands_off,
+            rows("paused"),
+            hands_off,
+        )
