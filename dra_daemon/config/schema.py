@@ -1,103 +1,209 @@
-"""The policy file as typed values."""
+"""The policy file as typed values. The descriptions reach editors through the JSON Schema."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
+from msgspec import Meta, field
+
+from dra_daemon.config.directories import DEFAULT_RUNTIME_DIR, DEFAULT_STATE_DIR
 from dra_daemon.config.frl import FrlSettings
 from dra_daemon.config.section import Section
 from dra_daemon.config.simulation import Simulation, Workload
-from dra_daemon.config.values import Bytes, CpuAmount, CpuIds, MemoryAmount, Seconds
+from dra_daemon.config.values import (
+    MINUTES_PER_DAY,
+    Bytes,
+    CpuAmount,
+    CpuIds,
+    Days,
+    MemoryAmount,
+    Seconds,
+    TimeOfDay,
+)
+from dra_daemon.errors import PolicyKeyError
 from dra_daemon.units import MIB
 
 OTHER = "other"
 """The pool of everything that the policy does not list."""
+MAX_POOLS = 1024
+
+
+def _doc(text: str) -> Meta:
+    return Meta(description=text)
+
+
+_Weight = Annotated[
+    float, Meta(gt=0, le=1e9), _doc("What one waiting task costs per second, relative to others.")
+]
+_CpuCost = Annotated[
+    float, Meta(ge=0, le=1e9), _doc("The cost of moving one CPU into or out of a pool.")
+]
+_MemoryCost = Annotated[
+    float, Meta(ge=0, le=1e9), _doc("The cost of moving one block into or out of a pool.")
+]
+_MinCpus = Annotated[CpuAmount, Meta(gt=0), _doc("The fewest logical CPUs, or a percentage.")]
+_MaxCpus = Annotated[CpuAmount, Meta(gt=0), _doc("The most logical CPUs, or a percentage.")]
+_MinMemory = Annotated[MemoryAmount, _doc("The lowest memory limit, or a percentage.")]
+_MaxMemory = Annotated[MemoryAmount, Meta(gt=0), _doc("The highest memory limit, or a percentage.")]
+_Name = Annotated[str, Meta(max_length=255)]
 
 
 class CpuLimits(Section, frozen=True):
-    min: CpuAmount = CpuAmount(1)
-    max: CpuAmount | None = None
+    min: _MinCpus = CpuAmount(1)
+    max: _MaxCpus | None = None
 
 
 class MemoryLimits(Section, frozen=True):
-    min: MemoryAmount = MemoryAmount(0)
-    max: MemoryAmount | None = None
+    min: _MinMemory = MemoryAmount(0)
+    max: _MaxMemory | None = None
 
 
 class TransferCost(Section, frozen=True):
-    cpu: float = 0.1
-    memory: float = 0.1
+    cpu: _CpuCost = 0.1
+    memory: _MemoryCost = 0.1
 
 
 class PoolTransferCost(Section, frozen=True):
-    cpu: float | None = None
-    memory: float | None = None
+    cpu: _CpuCost | None = None
+    memory: _MemoryCost | None = None
 
 
 class Reserve(Section, frozen=True):
-    cpus: CpuAmount = CpuAmount(1)
-    memory: MemoryAmount = MemoryAmount(512 * MIB)
-    cpu_ids: CpuIds = CpuIds()
+    cpus: Annotated[CpuAmount, _doc("The fewest CPUs left to everything unlisted.")] = CpuAmount(1)
+    memory: Annotated[MemoryAmount, _doc("Memory that no listed pool is given.")] = MemoryAmount(
+        512 * MIB
+    )
+    cpu_ids: Annotated[CpuIds, _doc("CPUs that no listed pool is ever given.")] = CpuIds()
 
 
 class Backlog(Section, frozen=True):
     """Where an application publishes its queue length: a file, or a URL and a metric."""
 
-    file: Path | None = None
-    url: str | None = None
-    metric: str | None = None
-    max_age: Seconds = Seconds(10)
+    file: Annotated[Path | None, _doc("A file that holds the queue length.")] = None
+    url: Annotated[str | None, _doc("An HTTP address that serves the queue length.")] = None
+    metric: Annotated[str | None, _doc("The Prometheus metric to read there.")] = None
+    max_age: Annotated[Seconds, Meta(gt=0), _doc("Older readings are ignored.")] = Seconds(10)
+
+    def __post_init__(self) -> None:
+        if (self.file is None) == (self.url is None):
+            raise ValueError("needs one source. Give either `file` or `url`.")
+        if self.url is not None:
+            address = urlsplit(self.url)
+            if address.scheme not in ("http", "https") or not address.hostname:
+                raise PolicyKeyError(("url",), "not an HTTP address. Write http://HOST:PORT/PATH.")
 
 
 class History(Section, frozen=True):
-    enabled: bool = True
-    keep: Seconds = Seconds(7 * 86400)
-    max_size: Bytes = Bytes(256 * MIB)
+    enabled: Annotated[bool, _doc("Record demand and allocations.")] = True
+    keep: Annotated[Seconds, Meta(ge=60), _doc("Older history is deleted.")] = Seconds(7 * 86400)
+    max_size: Annotated[Bytes, Meta(ge=MIB), _doc("The most disk space it takes.")] = Bytes(
+        256 * MIB
+    )
 
 
 class Metrics(Section, frozen=True):
-    textfile: Path | None = None
-    port: int | None = None
+    textfile: Annotated[Path | None, _doc("A file for node_exporter's textfile collector.")] = None
+    port: Annotated[int | None, Meta(ge=1, le=65535), _doc("A port to serve on loopback.")] = None
+
+
+class ScheduledCpus(Section, frozen=True):
+    min: _MinCpus | None = None
+    max: _MaxCpus | None = None
+
+
+class ScheduledMemory(Section, frozen=True):
+    min: _MinMemory | None = None
+    max: _MaxMemory | None = None
+
+
+class Rule(Section, frozen=True):
+    """A weekly window, and what differs during it."""
+
+    days: Annotated[Days, _doc("The days on which the window opens.")] = Days(range(7))
+    start: Annotated[TimeOfDay, _doc("When it opens.")] = field(default=TimeOfDay(0), name="from")
+    end: Annotated[TimeOfDay, _doc("When it closes; if before `from`, on the next day.")] = field(
+        default=TimeOfDay(MINUTES_PER_DAY), name="to"
+    )
+    weight: _Weight | None = None
+    cpus: Annotated[ScheduledCpus, _doc("CPU limits in the window.")] = ScheduledCpus()
+    memory: Annotated[ScheduledMemory, _doc("Memory limits in the window.")] = ScheduledMemory()
+
+    def __post_init__(self) -> None:
+        if self.start == MINUTES_PER_DAY:
+            raise PolicyKeyError(("from",), "24:00 ends a day. Write 00:00 and name the next day.")
+        if self.start == self.end:
+            raise ValueError("`from` equals `to`. For whole days, leave both out.")
+        if (self.weight, self.cpus, self.memory) == (None, ScheduledCpus(), ScheduledMemory()):
+            raise ValueError("changes nothing. Add `weight`, `cpus` or `memory`.")
 
 
 class Pool(Section, frozen=True):
-    unit: str | None = None
-    cgroup: str | None = None
-    pset: str | None = None
-    zone: str | None = None
-    project: str | None = None
-    weight: float = 1.0
-    cpus: CpuLimits | None = CpuLimits()
+    unit: Annotated[_Name | None, _doc("A systemd slice, service or scope.")] = None
+    cgroup: Annotated[str | None, _doc("A cgroup's path below the mount point.")] = None
+    pset: Annotated[_Name | None, _doc("A Solaris processor set.")] = None
+    zone: Annotated[_Name | None, _doc("The Solaris zone whose memory is capped.")] = None
+    project: Annotated[_Name | None, _doc("The Solaris project whose memory is capped.")] = None
+    weight: _Weight = 1.0
+    cpus: Annotated[CpuLimits | None, _doc("CPU limits, or `off`.")] = CpuLimits()
     """None stands for `cpus: off`."""
-    memory: MemoryLimits | None = None
-    optional: bool = False
-    dry_run: bool = False
-    numa_nodes: tuple[int, ...] = ()
-    transfer_cost: PoolTransferCost = PoolTransferCost()
-    min_hold: Seconds = Seconds(0)
-    backlog: Backlog | None = None
-    workload: Workload | None = None
+    memory: Annotated[MemoryLimits | None, _doc("Memory is managed only if this is set.")] = None
+    optional: Annotated[bool, _doc("The target may be missing from this host.")] = False
+    dry_run: Annotated[bool, _doc("Log this pool's moves, but never write to it.")] = False
+    numa_nodes: Annotated[
+        tuple[Annotated[int, Meta(ge=0)], ...], _doc("Take CPUs only from these NUMA nodes.")
+    ] = ()
+    transfer_cost: Annotated[PoolTransferCost, _doc("This pool's own costs.")] = PoolTransferCost()
+    min_hold: Annotated[Seconds, _doc("How long it keeps what it has gained.")] = Seconds(0)
+    backlog: Annotated[Backlog | None, _doc("The application's own queue length.")] = None
+    schedule: Annotated[
+        tuple[Rule, ...], Meta(max_length=32), _doc("Weights and limits by weekday and time.")
+    ] = ()
+    workload: Annotated[Workload | None, _doc("The pool's work in a simulation.")] = None
 
 
 class Config(Section, frozen=True):
-    pools: dict[str, Pool]
-    backend: str = "auto"
-    policy: Literal["dra", "frl", "reactive", "static"] = "dra"
-    learning: bool = True
-    dry_run: bool = False
-    interval: Seconds = Seconds(1)
-    transfer_cost: TransferCost = TransferCost()
-    reserve: Reserve = Reserve()
-    state_dir: Path = Path("/var/lib/dra")
-    runtime_dir: Path = Path("/run/dra")
-    memory_block: Bytes | None = None
-    cpu_unit: Literal["core", "thread"] = "core"
-    on_exit: Literal["restore", "hold"] = "restore"
-    on_exhaustion: Literal["raise", "hold"] = "raise"
-    max_writes_per_second: float = 100.0
-    frl: FrlSettings = FrlSettings()
-    history: History = History()
-    metrics: Metrics = Metrics()
-    simulation: Simulation | None = None
+    pools: Annotated[
+        dict[Annotated[str, Meta(max_length=128)], Pool],
+        Meta(min_length=1, max_length=MAX_POOLS),
+        _doc("The pools, by name."),
+    ]
+    backend: Annotated[
+        str,
+        Meta(examples=["auto", "systemd", "cgroup2", "cgroup1", "solaris", "simulated"]),
+        _doc("How dra reaches the pools; `auto` follows their targets."),
+    ] = "auto"
+    policy: Annotated[
+        Literal["dra", "frl", "reactive", "static"], _doc("The rule that decides the moves.")
+    ] = "dra"
+    learning: Annotated[bool, _doc("Keep learning from what the pools do.")] = True
+    dry_run: Annotated[bool, _doc("Log the moves, but write to no pool.")] = False
+    interval: Annotated[
+        Seconds, Meta(ge=0.01, le=3600), _doc("The longest time between two looks.")
+    ] = Seconds(1)
+    transfer_cost: Annotated[TransferCost, _doc("What a move must be worth.")] = TransferCost()
+    reserve: Annotated[Reserve, _doc("What is kept for everything unlisted.")] = Reserve()
+    state_dir: Annotated[Path, _doc("Holds models, history and the undo record.")] = (
+        DEFAULT_STATE_DIR
+    )
+    runtime_dir: Annotated[Path, _doc("Holds the control socket.")] = DEFAULT_RUNTIME_DIR
+    memory_block: Annotated[
+        Bytes | None, Meta(ge=MIB), _doc("The unit in which memory moves; scaled to the host.")
+    ] = None
+    cpu_unit: Annotated[
+        Literal["core", "thread"], _doc("Move whole cores, or single hardware threads.")
+    ] = "core"
+    on_exit: Annotated[
+        Literal["restore", "hold"], _doc("Whether a stop undoes the CPU split or keeps it.")
+    ] = "restore"
+    on_exhaustion: Annotated[
+        Literal["raise", "hold"], _doc("Whether a memory limit rises when no pool can give.")
+    ] = "raise"
+    max_writes_per_second: Annotated[float, Meta(gt=0), _doc("Bounds writes to the host.")] = 100.0
+    timezone: Annotated[str | None, _doc("The zone of the schedules; the host's if unset.")] = None
+    frl: Annotated[FrlSettings, _doc("Settings of the paper's policy.")] = FrlSettings()
+    history: Annotated[History, _doc("The record that reports and replays use.")] = History()
+    metrics: Annotated[Metrics, _doc("Prometheus metrics; off unless set.")] = Metrics()
+    simulation: Annotated[Simulation | None, _doc("Makes the file a scenario.")] = None
 
     def pool(self, name: str) -> Pool:
         """A listed pool, or `other`."""
