@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-DEFAULT_CONFIG = Path("/etc/dra/dra.yaml")
+from dra_daemon.config.directories import DEFAULT_CONFIG
 
 config_option = click.option(
     "--config",

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dra_daemon.config.document import Key, Node
+from dra_daemon.config.schema import Config
 from dra_daemon.config.section import Section
-from dra_daemon.config.shapes import Shape, keys_of, shape_of
+from dra_daemon.config.shapes import Shape, all_keys, keys_of, shape_of
 from dra_daemon.config.values import Amount, Written, parse_number
 from dra_daemon.config.wording import closest, quoted, suggest
 from dra_daemon.errors import PolicyKeyError
@@ -101,11 +102,11 @@ def _key_fix(name: str, node: Node, section: type[Section]) -> str:
         return "Put a space after the colon."
     if node.value == "" and not closest(name, known):
         return "Inside { }, a value with a comma needs quotes, and decimals take a point."
-    if not closest(name, known):
-        for parent, (_, shape) in known.items():
-            inner = shape_of(shape.args[1]) if shape.kind is dict else shape
-            if inner.is_a(Section) and name in keys_of(inner.kind):
-                return f"It belongs further in, such as under `{parent}`: check the indentation."
+    homes = [key for key, _, _ in all_keys(Config) if key[-1] == name]
+    if homes:
+        home = ".".join(min(homes, key=len))
+        otherwise = suggest(name, known) if closest(name, known) else ""
+        return f"If you mean `{home}`, check the indentation. {otherwise}".strip()
     return suggest(name, known)
 
 

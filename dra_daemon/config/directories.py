@@ -5,6 +5,9 @@ from pathlib import Path
 
 from dra_daemon.errors import DraError
 
+DEFAULT_CONFIG = Path("/etc/dra/dra.yaml")
+INSTALLED_SAMPLES = (Path("/usr/local/share/dra/dra.yaml"), Path("/usr/share/dra/dra.yaml"))
+"""In force, in dry-run, until there is a policy in /etc/dra."""
 DEFAULT_STATE_DIR = Path("/var/lib/dra")
 DEFAULT_RUNTIME_DIR = Path("/run/dra")
 

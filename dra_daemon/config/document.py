@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 import yaml
 
+from dra_daemon.config.directories import DEFAULT_CONFIG, INSTALLED_SAMPLES
 from dra_daemon.config.wording import printable, quoted, shortened
 from dra_daemon.errors import InputError, NoPermissionError
 from dra_daemon.units import MIB
@@ -63,7 +64,10 @@ def policy_files(path: Path) -> list[Path]:
     except (FileNotFoundError, NotADirectoryError):
         names = []
     # Names with a leading dot are editors' lock and swap files.
-    return [path, *(folder / name for name in names if re.fullmatch(r"[^.].*\.yaml", name))]
+    drop_ins = [folder / name for name in names if re.fullmatch(r"[^.].*\.yaml", name)]
+    if path == DEFAULT_CONFIG and not drop_ins and not os.path.lexists(path):
+        return [next(filter(Path.exists, INSTALLED_SAMPLES), path)]
+    return [path, *drop_ins]
 
 
 def read_file(path: Path) -> bytes:

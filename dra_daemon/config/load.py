@@ -30,7 +30,7 @@ def load(path: Path) -> PolicyFile:
     """Raises InputError with the file, line, key and fix."""
     files = policy_files(path)
     contents = [read_file(file) for file in files]
-    root = parse(contents[0], path)
+    root = parse(contents[0], files[0])
     for file, data in zip(files[1:], contents[1:], strict=True):
         root = merge(root, parse(data, file))
     config: Config = decode(root, shape_of(Config))

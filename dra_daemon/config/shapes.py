@@ -1,5 +1,6 @@
 """What the schema's annotations say, for the reader, the writer and the JSON Schema."""
 
+from collections.abc import Iterator
 from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
@@ -48,3 +49,16 @@ def shape_of(annotation: Any) -> Shape:
 @cache
 def keys_of(section: type[Section]) -> dict[str, tuple[FieldInfo, Shape]]:
     return {field.encode_name: (field, shape_of(field.type)) for field in fields(section)}
+
+
+def all_keys(section: type[Section]) -> Iterator[tuple[tuple[str, ...], FieldInfo, Shape]]:
+    """Every key at any depth, in the schema's order. `NAME` stands for a pool's name."""
+    for name, (field, shape) in keys_of(section).items():
+        yield (name,), field, shape
+        prefix = (name, "NAME") if shape.kind is dict else (name,)
+        inner = shape
+        if shape.kind in (dict, tuple):
+            inner = shape_of(shape.args[1 if shape.kind is dict else 0])
+        if inner.is_a(Section):
+            for key, inner_field, inner_shape in all_keys(inner.kind):
+                yield (*prefix, *key), inner_field, inner_shape
