@@ -30,6 +30,10 @@ class Simulation(Section, frozen=True):
     cold_cache: Annotated[
         Seconds, Meta(description="CPU time that a moved CPU loses, up to 100ms.")
     ] = Seconds(0)
+    speed: Annotated[
+        float,
+        Meta(ge=0, description="Virtual seconds per real second in `dra run`; 0 for full speed."),
+    ] = 0.0
 
     def __post_init__(self) -> None:
         if self.cpus % self.threads_per_core:

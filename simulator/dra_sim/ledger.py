@@ -1,0 +1,103 @@
+"""The score of one run: weighted waiting, plus the cost of every unit moved."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dra_daemon.arrays import Floats
+from dra_daemon.config.schedule import scheduled
+from dra_daemon.config.schema import Config
+from dra_sim.workload import Prices, WorkloadModel
+
+BATCH_STEPS = 4096
+
+
+class Allocation(NamedTuple):
+    """From `step` on, by pool. A resource that is not managed is 0."""
+
+    step: int
+    cpus: tuple[float, ...]
+    memory_bytes: tuple[int, ...]
+
+
+def warmup_steps(config: Config, model: WorkloadModel) -> int:
+    return round(config.simulation.warmup / model.step_s) if config.simulation else 0
+
+
+def prices_of(config: Config, model: WorkloadModel) -> Prices:
+    first = warmup_steps(config, model)
+    steps, weights = [0], [[0.0] * len(model.pools)]
+    # Schedules name times of day to the minute.
+    minute = round(60 / model.step_s)
+    next_minute = first + round(-(model.wall_start_s + first * model.step_s) % 60 / model.step_s)
+    varies = any(pool.schedule for pool in config.pools.values())
+    for step in (first, *range(next_minute, model.steps if varies else 0, minute)):
+        in_force = scheduled(config, model.wall_start_s + (step + 0.5) * model.step_s)
+        now = [in_force.pool(name).weight for name in model.pools]
+        if now != weights[-1]:
+            steps.append(step)
+            weights.append(now)
+    return Prices(np.array(steps), np.array(weights, float))
+
+
+class Ledger:
+    """Its totals cover the steps after warm-up, and the moves that apply from one of them."""
+
+    def __init__(
+        self, config: Config, model: WorkloadModel, cpus_per_unit: int, block_bytes: int
+    ) -> None:
+        self.first_step = warmup_steps(config, model)
+        self.prices = prices_of(config, model)
+        self.allocations: list[Allocation] = []
+        self.looks = self.writes = 0
+        self._unit_sizes = cpus_per_unit, block_bytes
+        own = [config.pool(name).transfer_cost for name in model.pools]
+        default = config.transfer_cost
+        self._transfer_costs = (
+            [default.cpu if cost.cpu is None else cost.cpu for cost in own],
+            [default.memory if cost.memory is None else cost.memory for cost in own],
+        )
+        self._unscored: list[Floats] = []
+        self._step = self._unscored_steps = 0
+        self._task_steps = np.zeros(len(model.pools))
+        self._weighted_task_steps = 0.0
+
+    def add_waiting(self, waiting: Floats) -> None:
+        self._unscored.append(waiting)
+        self._unscored_steps += len(waiting)
+        if self._unscored_steps >= BATCH_STEPS:
+            self._score()
+
+    def allocate(self, allocation: Allocation) -> None:
+        if not self.allocations or allocation[1:] != self.allocations[-1][1:]:
+            self.allocations.append(allocation)
+
+    def waiting(self) -> tuple[Floats, float]:
+        """Waiting tasks summed over steps: by pool, and weighted over all."""
+        self._score()
+        return self._task_steps, self._weighted_task_steps
+
+    def transfers(self) -> tuple[float, float]:
+        """The units that changed hands, each counted once, and what that cost."""
+        steps, *resources = map(np.array, zip(*self.allocations, strict=True))
+        units = cost = 0.0
+        for held, size, costs in zip(
+            resources, self._unit_sizes, self._transfer_costs, strict=True
+        ):
+            changes = np.diff(held, axis=0)[steps[1:] >= self.first_step] / size
+            # Each unit leaves one pool and enters another, unless it was free or stays so.
+            moved = np.abs(changes).sum(axis=1) + np.abs(changes.sum(axis=1))
+            units += moved.sum() / 2
+            cost += np.abs(changes).sum(axis=0) @ costs
+        return float(units), float(cost)
+
+    def _score(self) -> None:
+        if not self._unscored:
+            return
+        waiting = np.concatenate(self._unscored)
+        steps = self._step + np.arange(len(waiting))
+        weights = self.prices.weights[self.prices.steps.searchsorted(steps, side="right") - 1]
+        self._task_steps += waiting[steps >= self.first_step].sum(axis=0)
+        self._weighted_task_steps += float((waiting * weights).sum())
+        self._step += len(waiting)
+        self._unscored, self._unscored_steps = [], 0

@@ -1,0 +1,31 @@
+"""Rules to compare dra with. Those named after other programs imitate them from descriptions."""
+
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from dra_daemon.arrays import Floats
+from dra_daemon.policies.interface import PolicyFactory
+from dra_sim.queues import CpuQueues
+from dra_sim.workload import Prices
+
+
+class Rule(Struct, frozen=True):
+    """A policy, and how the loop runs it."""
+
+    factory: PolicyFactory
+    kind: Literal["own", "peer", "reference"] = "peer"
+    """Only dra's own policies are held to `max_writes_per_second` and get emergency memory."""
+    cpu: bool = True
+    """False for a rule that manages only memory."""
+    starts_at_best_split: bool = False
+    learning: bool | None = None
+    """None follows the policy file."""
+
+
+class Unpartitioned(Struct, frozen=True):
+    """A reference in which all pools share all CPUs, so that there is nothing to move."""
+
+    backlog: Callable[[CpuQueues, int, Prices], Iterator[Floats]]
+    """Given the number of CPUs, yields consecutive steps' backlogs."""
