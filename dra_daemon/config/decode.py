@@ -104,7 +104,8 @@ def _key_fix(name: str, node: Node, section: type[Section]) -> str:
         return "Inside { }, a value with a comma needs quotes, and decimals take a point."
     homes = [key for key, _, _ in all_keys(Config) if key[-1] == name]
     if homes:
-        home = ".".join(min(homes, key=len))
+        homes.sort(key=len)
+        home = ".".join(homes[0])
         otherwise = suggest(name, known) if closest(name, known) else ""
         return f"If you mean `{home}`, check the indentation. {otherwise}".strip()
     return suggest(name, known)
@@ -170,6 +171,8 @@ def _parse(text: str, shape: Shape, file: Path) -> Any:
         if text.startswith("~"):
             raise ValueError(f"{quoted(text)} depends on who runs dra. Write the full path.")
         return file.absolute().parent / text
+    if text.lower() in (shape.meta("examples") or ()):
+        return text.lower()
     if (pattern := shape.meta("pattern")) and not re.search(pattern, text):
         raise ValueError(f"{quoted(text)} is not allowed here. It must match {pattern}.")
     return text

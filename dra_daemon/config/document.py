@@ -200,7 +200,8 @@ class _Builder:
 
 _SYNTAX_FIXES = (
     (r"^ *\t", "Indent with spaces, not tabs."),
-    (r"^\s*[^\S \t]", "Indent with plain spaces: this line has another kind."),
+    (r"^[^#]*[^\S \t]", "This line has a non-breaking or other unusual space. Retype it."),
+    (r"^```", "Remove the Markdown fence."),
     (r"^\s*\w+:[^\s:]", "Put a space after the colon."),
     (r"^\s*\w+\s*=", "Write `key: value`, not `key = value`."),
     (r":\s+[%@`*]", "Put the value in quotes."),

@@ -1,0 +1,133 @@
+import pytest
+
+from dra_daemon.advice.conflicts import rival_programs
+from dra_daemon.advice.discover import discover
+from dra_daemon.advice.draft import draft
+from dra_daemon.advice.review import review_host
+from dra_daemon.backends.interface import Host, PoolFacts
+from dra_daemon.backends.linux.files import Roots
+from dra_daemon.units import GIB
+from support.linux_tree import LinuxTree, machine, write_files
+
+POLICY = """
+pools:
+  web: {unit: web.slice, cpus: {min: 2}, memory: {min: 2G}}
+  db: {unit: db.service, cpus: {max: 25%}}
+"""
+
+
+@pytest.fixture
+def tree(tmp_path):
+    tree = LinuxTree(tmp_path / "host")
+    for path in ("init.scope", "user.slice", "web.slice", "web.slice/api.service", "system.slice"):
+        tree.add_cgroup(path)
+    for name in ("db", "ssh", "idle"):
+        tree.add_cgroup(f"system.slice/{name}.service")
+    return tree
+
+
+def roots(tree):
+    return Roots(tree.mount, tree.proc, tree.sysfs)
+
+
+def review(config, tree, cores=8, **facts):
+    pools = tuple(PoolFacts(name) for name in ("web", "db", "other"))
+    host = Host(tuple(machine(cores=cores)), 16 * GIB, pools, **facts)
+    return review_host(config, "systemd", host, roots(tree))
+
+
+def messages(reviewed):
+    return "\n".join(finding.message for finding in reviewed.findings)
+
+
+def test_a_healthy_host_has_room_and_no_findings(read, tree):
+    reviewed = review(read(POLICY), tree)
+    assert reviewed.findings == ()
+    assert reviewed.other == ("idle.service", "init.scope", "ssh.service", "user.slice")
+    assert (reviewed.room.movable_cpus, reviewed.room.movable_memory_bytes) == (4, 13.5 * GIB)
+    assert [pool.cpus for pool in reviewed.room.pools] == [(2, 6), (1, 2), (1, 5)]
+
+
+def test_a_small_host_is_pointed_to_cpu_weight(read, tree):
+    assert "cpu.weight" in messages(review(read(POLICY), tree, cores=4))
+
+
+def test_fixed_sizes_leave_nothing_to_move(read, tree):
+    fixed = POLICY.replace("{min: 2}", "{min: 2, max: 2}").replace("25%", "1")
+    assert review(read(fixed), tree).room.movable_cpus == 0
+
+
+def test_what_the_host_lacks_is_passed_on(read, tree):
+    config = read(POLICY + "  late: {unit: late.slice, optional: true}")
+    text = messages(review(config, tree, lacks=("PSI is off.",)))
+    assert "PSI is off." in text
+    assert "Pool late is not here" in text
+
+
+def test_quotas_above_and_inside_pools(read, tree):
+    write_files(tree.folder("system.slice"), {"cpu.max": "150000 100000"})
+    write_files(tree.folder("web.slice"), {"cpu.max": "max 100000"})
+    write_files(tree.folder("web.slice/api.service"), {"cpu.max": "50000 100000"})
+    text = messages(review(read(POLICY), tree))
+    assert "Pool db: /system.slice has a CPU quota of 150%," in text
+    assert "Pool web: /web.slice/api.service has a CPU quota of 50%," in text
+
+
+def test_only_threads_narrower_than_their_cpuset_are_pinned(read, tree):
+    tree.add_cgroup("web.slice/api.service", cpus=range(4))
+    write_files(tree.folder("web.slice/api.service"), {"cgroup.threads": "10\n11\n12"})
+    for thread, cpus in ((10, "0-3"), (11, "2")):
+        files = {"status": f"Name:\tnginx\nCpus_allowed_list:\t{cpus}", "comm": "nginx"}
+        write_files(tree.proc / str(thread), files)
+    text = messages(review(read(POLICY), tree))
+    assert "Pool web has pinned threads (1), such as nginx (11) on CPUs 2." in text
+
+
+@pytest.mark.parametrize(
+    ("manager", "manages_memory", "expected"),
+    [
+        ("static", True, ["tuned", "numad", "systemd-oomd", "kubelet"]),
+        ("none", False, ["tuned", "numad"]),
+    ],
+)
+def test_rival_programs(tree, write, manager, manages_memory, expected):
+    for pid, name in enumerate(("bash", "tuned", "numad", "kubelet", "systemd-oomd")):
+        write_files(tree.proc / str(pid), {"comm": name})
+    state = write(f'{{"policyName":"{manager}","defaultCpuSet":""}}', "state")
+    findings = rival_programs(tree.proc, manages_memory, state)
+    assert [finding.message.split()[0] for finding in findings] == expected
+
+
+def test_init_takes_slices_and_busy_services(read, tree):
+    tree.add_cgroup("system.slice/cache.service", anon_bytes=GIB)
+    tree.add_cgroup("system.slice/backup.service", cache_bytes=GIB)
+
+    def work(seconds):
+        tree.use_cpu("system.slice/db.service", 2 * seconds)
+        tree.use_cpu("system.slice/ssh.service", seconds)
+
+    candidates = discover(roots(tree), work)
+    config = read(draft(candidates, cores=8))
+    assert config.dry_run
+    assert {name: pool.unit for name, pool in config.pools.items()} == {
+        "db": "db.service",
+        "cache": "cache.service",
+        "web": "web.slice",
+    }
+    assert not any(pool.memory for pool in config.pools.values())
+    small = draft(candidates, cores=4)
+    assert list(read(small).pools) == ["db"]
+    assert "#   unit: web.slice" in small
+
+
+def test_init_writes_any_cgroup_name_as_text(read, tmp_path):
+    tree = LinuxTree(tmp_path / "host")
+    paths = ["/a: b #c", "/a-b-c", "/null", "/other", "/é'\"\\"]
+    for path in paths:
+        tree.add_cgroup(path)
+    config = read(draft(discover(roots(tree), lambda _: None), cores=64))
+    assert sorted(pool.cgroup for pool in config.pools.values()) == sorted(paths)
+
+
+def test_init_on_an_empty_host_still_writes_a_valid_policy(read):
+    assert read(draft([], cores=2)).pools["users"].optional
