@@ -1,0 +1,1 @@
+"""What the Linux backends share: reading cgroups, /proc and /sys."""

@@ -1,0 +1,167 @@
+"""What pools and the host hold in memory, and how much of it could come free."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from dra_daemon.backends.interface import MemorySample
+from dra_daemon.backends.linux.files import KeptFile, field, limit_bytes, stall_us
+from dra_daemon.units import KIB, MIB
+
+PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_DRIFT_BYTES = 2 * MIB
+_LONGEST_UNREAD_S = 8.0
+_NOTICEABLE_STALL = 1e-3
+
+
+class HostMemory(NamedTuple):
+    total_bytes: int
+    """Without reserved huge pages."""
+    available_bytes: int
+    free_swap_bytes: int
+
+    @classmethod
+    def parse(cls, meminfo: bytes) -> "HostMemory":
+        return cls(
+            (field(meminfo, b"MemTotal:") - field(meminfo, b"Hugetlb:")) * KIB,
+            field(meminfo, b"MemAvailable:") * KIB,
+            field(meminfo, b"SwapFree:") * KIB,
+        )
+
+    def unmanaged_bytes(self, pools_resident_bytes: float) -> float:
+        """`pools_resident_bytes` is what the managed pools hold besides cache."""
+        return max(self.total_bytes - self.available_bytes - pools_resident_bytes, 0.0)
+
+
+def cache_bytes(stat: bytes) -> int:
+    """File pages that reclaim can drop. Unlike `file`, these lists leave out tmpfs."""
+    return field(stat, b"active_file ") + field(stat, b"inactive_file ")
+
+
+class MemoryGauge:
+    """`memory.stat` costs ten times any other file, so it is read only when it may have changed."""
+
+    def __init__(self, ancestry: Sequence[Path]) -> None:
+        folder = ancestry[0]
+        self._current = KeptFile(folder / "memory.current")
+        self._stat = KeptFile(folder / "memory.stat")
+        self._pressure = KeptFile(folder / "memory.pressure")
+        self._swap = [
+            (KeptFile(level / "memory.swap.max"), KeptFile(level / "memory.swap.current"))
+            for level in ancestry
+        ]
+        self._forget()
+
+    def _forget(self) -> None:
+        self._stalled_us: int | None = None
+        self._due_s = self._read_s = -math.inf
+        self._used_bytes = self._idle_bytes = self._cache_bytes = self._swappable = 0
+        self._refaults = 0
+        self._refault_rate = 0.0
+
+    def read(
+        self, now_s: float, elapsed_s: float, host_stalled: bool, swap: bool
+    ) -> tuple[float, ...] | None:
+        """Used, idle cache, all cache, swappable, refaults per second and stall share."""
+        current = self._current.read(32)
+        if not current:
+            return None
+        used, stall = int(current), 0.0
+        if host_stalled or self._stalled_us is None:
+            before, total = self._stalled_us, stall_us(self._pressure.read())
+            self._stalled_us = total
+            if before is not None and total is not None:
+                stall = min(max(total - before, 0) / (elapsed_s * 1e6), 1.0)
+        if (
+            now_s >= self._due_s
+            or stall > _NOTICEABLE_STALL
+            or not -_DRIFT_BYTES < used - self._used_bytes < _DRIFT_BYTES
+        ):
+            self._read_stat(now_s, used, swap)
+        return used, self._idle_bytes, self._cache_bytes, self._swappable, self._refault_rate, stall
+
+    def close(self) -> None:
+        for file in (self._current, self._stat, self._pressure, *sum(self._swap, ())):
+            file.close()
+        self._forget()
+
+    def _read_stat(self, now_s: float, used_bytes: int, swap: bool) -> None:
+        stat = self._stat.read()
+        self._idle_bytes = field(stat, b"inactive_file ")
+        self._cache_bytes = cache_bytes(stat) + field(stat, b"slab_reclaimable ")
+        self._swappable = self._swappable_bytes(stat) if swap else 0
+        # Kernels before 5.9 have one counter, without a suffix.
+        refaults = (
+            field(stat, b"workingset_refault_file ") + field(stat, b"workingset_refault_anon ")
+        ) or field(stat, b"workingset_refault ")
+        period_s = max(now_s - self._read_s, 1e-3)
+        self._refault_rate = max(refaults - self._refaults, 0) * PAGE_BYTES / period_s
+        # The kernel updates these figures up to 2 s late, so look again soon after any change.
+        moved = abs(used_bytes - self._used_bytes) >= _DRIFT_BYTES
+        pause_s = (
+            0.0 if self._refault_rate else 0.9 if moved else min(2 * period_s, _LONGEST_UNREAD_S)
+        )
+        self._due_s = now_s + (pause_s if self._stalled_us is not None else min(pause_s, 0.9))
+        self._refaults, self._used_bytes, self._read_s = refaults, used_bytes, now_s
+
+    def _swappable_bytes(self, stat: bytes) -> int:
+        swappable = field(stat, b"active_anon ") + field(stat, b"inactive_anon ")
+        for most, current in self._swap:
+            if (limit := limit_bytes(most.read(32))) is not None:
+                swappable = min(swappable, limit - int(current.read(32) or 0))
+        return max(swappable, 0)
+
+
+class MemoryMeter:
+    def __init__(self, proc: Path) -> None:
+        self._meminfo = KeptFile(proc / "meminfo")
+        self._pressure = KeptFile(proc / "pressure/memory")
+        self._swappiness = KeptFile(proc / "sys/vm/swappiness")
+        self._stalled_us: int | None = None
+
+    def host(self) -> HostMemory:
+        return HostMemory.parse(self._meminfo.read())
+
+    def measure(
+        self,
+        gauges: Mapping[int, MemoryGauge],
+        limits_bytes: Sequence[int | None],
+        now_s: float,
+        elapsed_s: float,
+    ) -> tuple[MemorySample, HostMemory, list[int]]:
+        """`gauges` is by row. Also returns the rows that could not be read."""
+        host = self.host()
+        # At swappiness 0 a cgroup's limit never pushes pages to swap.
+        swap = host.free_swap_bytes > 0 and self._swappiness.read() != b"0\n"
+        # A stall in any cgroup is a stall on the host, so one read usually stands for all.
+        before, self._stalled_us = self._stalled_us, stall_us(self._pressure.read())
+        stalled = before is None or before != self._stalled_us
+        rows: list[tuple[float, ...]] = [(0,) * 6] * len(limits_bytes)
+        unread = []
+        for row, gauge in gauges.items():
+            if reading := gauge.read(now_s, elapsed_s, stalled, swap):
+                rows[row] = reading
+            else:
+                unread.append(row)
+        used, idle, cache, swappable, refaults, waiting = np.array(rows, dtype=np.float64).T
+        resident = np.maximum(used - cache, 0.0)
+        unreclaimable = resident
+        if swap:
+            share = min(host.free_swap_bytes / max(swappable.sum(), 1.0), 1.0)
+            unreclaimable = np.maximum(resident - swappable * share, 0.0)
+        if self._stalled_us is None:
+            # Without PSI: the kernel throttles a cgroup for as long as it is over its limit.
+            limits = np.array([limit or np.inf for limit in limits_bytes])
+            waiting = np.maximum(waiting, (used > limits) & (cache < used - limits))
+        working_set = np.maximum(used - idle, unreclaimable)
+        unmanaged = host.unmanaged_bytes(float(resident.sum()))
+        sample = MemorySample(used, working_set, unreclaimable, refaults, waiting, unmanaged)
+        return sample, host, unread
+
+    def close(self) -> None:
+        for file in (self._meminfo, self._pressure, self._swappiness):
+            file.close()

@@ -1,0 +1,200 @@
+"""Measure every pool on a cgroup v2 host, reading as little as will do."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from dra_daemon.arrays import Flags, Floats
+from dra_daemon.backends.interface import Holdings, MemorySample
+from dra_daemon.backends.linux.cgroup import Cgroup
+from dra_daemon.backends.linux.files import Roots, allow_descriptors
+from dra_daemon.backends.linux.memory import MemoryGauge, MemoryMeter
+from dra_daemon.backends.linux.pressure import Source
+from dra_daemon.backends.linux.waiting import RunDelay, Sharing
+from dra_daemon.config.schema import OTHER
+
+_MOST_TRIGGERS = 64
+_SATURATED = 0.95
+_LEAST_STALL = 0.01
+"""Keeps use as the measure where no pool reports any stall."""
+
+
+class Target(Struct, frozen=True):
+    name: str
+    folder: Path
+    memory: bool
+
+
+class Reading(NamedTuple):
+    elapsed_s: float
+    measured: Flags
+    busy: Floats
+    waiting: Floats
+    memory: MemorySample | None
+
+
+class Sampler:
+    """One row per target, then one for `other` if `watch` was given the top-level cgroups."""
+
+    def __init__(self, roots: Roots) -> None:
+        self._roots = roots
+        self._run_delay, self._memory = RunDelay(roots.proc), MemoryMeter(roots.proc)
+        self._open: dict[Path, Cgroup] = {}
+        self._targets: Sequence[Target] = ()
+        self._pools: list[Cgroup] = []
+        self._gauges: dict[int, MemoryGauge] = {}
+        self._tops: list[tuple[Cgroup, list[int]]] | None = None
+        self._cpus: frozenset[int] = frozenset()
+        self._live_cpus: list[frozenset[int]] = []
+        self._sharing = Sharing(())
+        self._time_s = 0.0
+        self.holdings = Holdings((), ())
+        self.host_memory_bytes = 0
+        self.vanished = False
+        """A target is gone, so the pools need finding again."""
+        self.renewed = False
+        """A cgroup came back new, so its triggers need arming again. The caller clears this."""
+
+    def watch(
+        self,
+        targets: Sequence[Target],
+        cpus: frozenset[int],
+        now_s: float,
+        tops: Sequence[Path] | None = None,
+    ) -> None:
+        """`other` is whatever runs in `tops`, less the targets inside them."""
+        folders = [target.folder for target in targets] + list(tops or ())
+        depth = len(self._roots.mount.parts)
+        allow_descriptors(512 + sum(7 + 3 * (len(folder.parts) - depth) for folder in folders))
+        for folder in self._open.keys() - set(folders):
+            self._open.pop(folder).close()
+        for folder in folders:
+            if folder in self._open:
+                self._open[folder].cpu_time_us()
+            else:
+                self._open[folder] = Cgroup(self._roots.mount, folder)
+        self._targets, self._cpus, self._live_cpus = targets, cpus, []
+        self._pools = [self._open[target.folder] for target in targets]
+        self._gauges = {
+            row: self._pools[row].memory for row, target in enumerate(targets) if target.memory
+        }
+        inside: dict[str, list[int]] = {}
+        for row, target in enumerate(targets):
+            inside.setdefault("".join(target.folder.parts[depth : depth + 1]), []).append(row)
+        self._tops = None
+        if tops is not None:
+            self._tops = [(self._open[top], inside.get(top.name, [])) for top in tops]
+        self._run_delay.waited_s()
+        self._time_s, self.vanished = now_s, False
+        self.host_memory_bytes = self._memory.host().total_bytes
+
+    def read_holdings(self, other_cpus: frozenset[int] = frozenset()) -> bool:
+        """Read the settings back, and say whether `holdings` has changed."""
+        live = [cgroup.cpus() for cgroup in self._pools]
+        limits: list[int | None] = [None] * len(live)
+        for row in self._gauges:
+            limits[row] = self._pools[row].memory_limit_bytes()
+        if self._tops is not None:
+            live.append(other_cpus)
+            limits.append(None)
+        cpus = self.holdings.cpus
+        if live != self._live_cpus or not live:
+            shared = {own: own & self._cpus if own else self._cpus for own in set(live)}
+            self._live_cpus, latest = live, tuple(shared[own] for own in live)
+            if latest != cpus:
+                cpus, self._sharing = latest, Sharing(latest)
+        if cpus is self.holdings.cpus and tuple(limits) == self.holdings.memory_limit_bytes:
+            return False
+        self.holdings = Holdings(cpus, tuple(limits))
+        return True
+
+    def measure(self, now_s: float) -> Reading:
+        elapsed_s, self._time_s = max(now_s - self._time_s, 1e-6), now_s
+        used_us = [cgroup.cpu_time_us() for cgroup in self._pools]
+        unread = []
+        if -1 in used_us:
+            unread = [row for row, used in enumerate(used_us) if used < 0]
+            self.vanished = not all(cgroup.exists for cgroup in self._pools)
+            self.renewed = True
+        others_us = []
+        if self._tops is not None:
+            others_us = [
+                max(top.cpu_time_us() - sum(max(used_us[row], 0) for row in rows), 0)
+                for top, rows in self._tops
+            ]
+            used_us.append(sum(others_us))
+        busy = np.array(used_us, dtype=np.float64) * (1e-6 / elapsed_s)
+        if unread:
+            busy[unread] = 0.0
+        waiting = self._waiting(busy, others_us, elapsed_s)
+
+        memory = None
+        if self._gauges:
+            limits = self.holdings.memory_limit_bytes
+            gauges = self._gauges
+            if unread:
+                gauges = {row: gauge for row, gauge in gauges.items() if row not in unread}
+            memory, host, no_memory = self._memory.measure(gauges, limits, now_s, elapsed_s)
+            self.host_memory_bytes = host.total_bytes
+            unread += no_memory
+        measured = np.ones(len(busy), dtype=np.bool_)
+        if unread:
+            measured[unread] = False
+            busy[unread] = waiting[unread] = 0.0
+        return Reading(elapsed_s, measured, busy, waiting, memory)
+
+    def pressure_sources(self) -> tuple[dict[Source, str], dict[Source, str]]:
+        """The CPU and the memory pressure files to arm, with the pool that each stands for."""
+        named = list(zip(self._pools, (target.name for target in self._targets), strict=True))
+        others = [(top, OTHER) for top, _ in self._tops or () if top.folder.suffix == ".slice"]
+
+        def sources(file_name: str, cgroups: list[tuple[Cgroup, str]]) -> dict[Source, str]:
+            if len(cgroups) > _MOST_TRIGGERS:
+                return {(self._roots.mount / file_name, 0): ""}
+            return {(cgroup.folder / file_name, cgroup.births): name for cgroup, name in cgroups}
+
+        with_memory = [named[row] for row in self._gauges]
+        return sources("cpu.pressure", named + others), sources("memory.pressure", with_memory)
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()
+        self._run_delay.close()
+        self._memory.close()
+
+    def _waiting(self, busy: Floats, others_us: list[int], elapsed_s: float) -> Floats:
+        sharing = self._sharing
+        waited_s = self._run_delay.waited_s()
+        if waited_s is not None:
+            weights = busy
+            if sharing.overlapping:
+                stalls = self._stalls(sharing.overlapping, busy, others_us, elapsed_s)
+                weights = busy * (np.nan_to_num(stalls, copy=False) + _LEAST_STALL)
+            return sharing.share_out(waited_s / elapsed_s, weights)
+        # PSI tells on how many of its busy CPUs a pool has a queue, but not how long they are.
+        stalls = self._stalls(range(len(busy)), busy, others_us, elapsed_s)
+        saturated = busy >= _SATURATED * np.maximum(sharing.sizes, 1)
+        return np.where(np.isnan(stalls), saturated, stalls * np.maximum(busy, 1.0))
+
+    def _stalls(
+        self, rows: Sequence[int], busy: Floats, others_us: list[int], elapsed_s: float
+    ) -> Floats:
+        """The share of time with a task waiting for a CPU; NaN where it is not known."""
+
+        def share(cgroup: Cgroup) -> float:
+            stalled_us = cgroup.cpu_stall_us()
+            return np.nan if stalled_us is None else min(stalled_us * 1e-6 / elapsed_s, 1.0)
+
+        stalls, rates = [0.0] * len(busy), busy.tolist()
+        for row in rows:
+            if not rates[row]:
+                continue
+            if row < len(self._pools):
+                stalls[row] = share(self._pools[row])
+            else:
+                tops = zip(self._tops or (), others_us, strict=True)
+                stalls[row] = sum(share(top) * us for (top, _), us in tops if us) / sum(others_us)
+        return np.array(stalls)
