@@ -87,6 +87,8 @@ class Backlog(Section, frozen=True):
     def __post_init__(self) -> None:
         if (self.file is None) == (self.url is None):
             raise ValueError("needs one source. Give either `file` or `url`.")
+        if (self.url is None) != (self.metric is None):
+            raise ValueError("`url` and `metric` go together. Give both, or only `file`.")
         if self.url is not None:
             address = urlsplit(self.url)
             if address.scheme not in ("http", "https") or not address.hostname:

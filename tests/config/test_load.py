@@ -108,7 +108,7 @@ MISTAKES = [
     (WEB + "    cpus: {min:2}", 4, "pools.web.cpus.min:2", "space after the colon"),
     (WEB + "    cpus: off", 4, "pools.web.cpus", "nothing is managed"),
     (WEB + "    cpus: {min: 60%}\nreserve: {cpus: 50%}", 4, "pools.web.cpus.min", "110%"),
-    (WEB + "    backlog: {url: 'file:///x'}", 4, "pools.web.backlog.url", "http://"),
+    (WEB + "    backlog: {url: 'file:///x', metric: m}", 4, "pools.web.backlog.url", "http://"),
     (WEB + "interval: 0s", 4, "interval", "at least 10ms"),
     (WEB + "interval: 1 lightyear", 4, "interval", "not a duration"),
     (WEB + "dry_run: ture", 4, "dry_run", "true nor false"),
