@@ -46,6 +46,8 @@ class Host(Struct, frozen=True):
     """Measurements or controls that are missing, each with its consequence and its fix."""
     memory_pace_s: float = 0.0
     """The least time between two changes of memory limits."""
+    first_sample_s: float = 1.0
+    """How long to measure before the first look, whose split follows use."""
     slots: bool = False
     """Each job holds one unit from start to finish, so only idle units can move."""
 

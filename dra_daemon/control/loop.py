@@ -21,7 +21,6 @@ from dra_daemon.control.supervisor import Supervisor
 from dra_daemon.policies.interface import Model, PolicyFactory, Setup, Valuation
 from dra_daemon.policies.registry import policy_named
 
-_LONGEST_FIRST_SAMPLE_S = 1.0
 _SOON_S = 0.1
 
 
@@ -56,7 +55,7 @@ class Loop:
         self._overrides_now = self.overrides
         self.host = backend.attach(config)
         self._controller = self._appoint()
-        self._deadline_s = backend.now_s() + min(config.interval, _LONGEST_FIRST_SAMPLE_S)
+        self._deadline_s = backend.now_s() + min(config.interval, self.host.first_sample_s)
 
     def run(self, duration_s: float | None = None) -> None:
         """Until `stop`, the duration or the end of a simulation. Settings stay as they are."""

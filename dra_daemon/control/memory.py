@@ -144,8 +144,8 @@ class MemoryLedger:
         free = self._total * self._block - committed.sum()
         raises = np.flatnonzero(pending & (targets > live)).tolist()
         for pool in sorted(raises, key=lambda pool: live[pool] - used[pool]):
-            granted = min(targets[pool] - live[pool], free + _PAGE_SLACK)
-            if granted >= min(targets[pool] - live[pool], self._block / 2):
+            granted = min(targets[pool] - live[pool], free)
+            if granted > min(targets[pool] - live[pool] - _PAGE_SLACK, self._block / 2):
                 free -= granted
                 after[pool] += granted
                 writes.append(SetMemoryLimit(names[pool], int(after[pool])))

@@ -1,0 +1,231 @@
+"""The real loop under seeded faults, with the safety promises checked at every write and step.
+
+Faults come in storms. After each calm spell dra must also have put everything right.
+`make soak` runs the same for a million steps.
+"""
+
+import os
+import random
+from collections import Counter, deque
+
+import numpy as np
+import pytest
+
+from dra_daemon.backends.interface import SetCpus
+from dra_daemon.backends.undo import UndoRecord
+from dra_daemon.control.guard import fit
+from dra_daemon.control.loop import Loop
+from dra_daemon.policies.interface import Decision, Proposal
+from dra_daemon.policies.registry import policy_named
+from dra_daemon.units import GIB, MIB, format_cpu_list
+from support.machine import STEP_S, Machine, MachineBackend, policy_file
+
+STEPS_PER_SEED = 2500
+SEEDS = -(-int(os.environ.get("DRA_FAULT_STEPS", 30_000)) // STEPS_PER_SEED)
+STORM_STEPS, CALM_STEPS = 350, 150
+WRITES_PER_SECOND = 20
+HEADROOM = 64 * MIB
+BLOCK = 128 * MIB
+RESERVE = 512 * MIB
+
+NONSENSE = [
+    lambda market: 1 / 0,
+    lambda market: Proposal(market.held * np.nan),
+    lambda market: Proposal(market.held, market.busy * np.nan, market.busy),
+    lambda market: Proposal(market.held + 1),
+    lambda market: Proposal(-market.held),
+    lambda market: Proposal(market.held[:-1]),
+    lambda market: Proposal(np.eye(len(market.held), dtype=int)[0] * market.held.sum()),
+    lambda market: "more",
+]
+
+
+class Killed(BaseException):
+    """SIGKILL: nothing in dra gets to handle it."""
+
+
+def unreliable(rng):
+    """The default policy, which now and then answers at random or makes no sense."""
+
+    class Unreliable(policy_named("dra")):
+        def decide(self, seen):
+            decision = super().decide(seen)
+            if rng.random() < 0.002:
+                return Decision(0.1, rng.choice(NONSENSE)(seen.cpu))
+            if rng.random() < 0.3:
+                return Decision(0.1, shuffled(seen.cpu), seen.memory and shuffled(seen.memory))
+            return decision
+
+    def shuffled(market):
+        need = np.array([rng.uniform(0, market.held.sum()) for _ in market.held])
+        total = market.held.sum()
+        return Proposal(fit(market.minimum, market.minimum, market.maximum, total, need))
+
+    return Unreliable
+
+
+class StormyMachine(Machine):
+    def prepare(self, rng, state_dir):
+        self.rng, self.state_dir = rng, state_dir
+        self.cpu_bounds, self.memory_bounds = {"other": (1, len(self.online))}, {}
+        lines = []
+        for name in [name for name in self.groups if name != "other"]:
+            confined = frozenset(rng.sample(sorted(self.online), 3))
+            self.groups[name].cpus = rng.choice([self.online, confined])
+            least, most = self.cpu_bounds[name] = rng.randint(1, 2), rng.randint(3, 12)
+            floor, cap = self.memory_bounds[name] = (
+                rng.randint(0, 2) * GIB,
+                rng.randint(3, 16) * GIB,
+            )
+            lines.append(
+                f"  {name}: {{cgroup: /{name}, weight: {rng.randint(1, 10)}, "
+                f"cpus: {{min: {least}, max: {most}}}, memory: {{min: {floor}B, max: {cap}B}}}}"
+            )
+        self.config = policy_file(
+            state_dir,
+            f"max_writes_per_second: {WRITES_PER_SECOND}\nmemory_block: {BLOCK}B\npools:\n"
+            + "\n".join(lines),
+        )
+        self.originals = self.settings()
+        self.recent_writes = deque()
+        self.recent_anonymous = {name: deque([0], maxlen=400) for name in self.groups}
+        self.stall_until = 0
+        self.met = Counter()
+
+    @property
+    def stormy(self):
+        return self.steps % (STORM_STEPS + CALM_STEPS) < STORM_STEPS
+
+    def strikes(self, fault, chance):
+        struck = self.stormy and self.rng.random() < chance
+        self.met[fault] += struck
+        return struck
+
+    def may_work(self):
+        if self.strikes("slow write", 0.01):
+            self.stall_until = self.steps + self.rng.randint(1, 30)
+        return self.steps >= self.stall_until
+
+    def step(self):
+        rng = self.rng
+        name = rng.choice(list(self.groups))
+        group = self.groups[name]
+        if rng.random() < 0.1:
+            group.threads = rng.choice([0, 0.5, 3, 40])
+        if name != "other" and self.strikes("memory step", 0.03):
+            group.wanted_anonymous = group.anonymous + rng.uniform(-2, 2.5) * GIB
+            group.wanted_anonymous = max(group.wanted_anonymous, 0)
+            group.wanted_cache = rng.uniform(0, 4 * GIB)
+        if name != "other" and (self.strikes("vanish", 0.004) or not group.present):
+            # A recreated pool has lost its memory and all that dra had set.
+            group.present = not group.present and (rng.random() < 0.3 or not self.stormy)
+            group.cpus, group.limit = self.originals[name]
+            group.anonymous = group.cache = 0
+            self.changed = True
+        if self.strikes("kill", 0.002):
+            raise Killed
+        super().step()
+        for name, group in self.groups.items():
+            self.recent_anonymous[name].append(group.anonymous)
+        if self.steps % (STORM_STEPS + CALM_STEPS) == STORM_STEPS + CALM_STEPS - 1:
+            self.check_recovery()
+
+    def submitted(self, change):
+        """Limits are judged by what dra could know: the pools as they were when it chose."""
+        for write in change.writes + change.shrinks:
+            self.recent_writes.append(self.steps)
+            group = self.groups[write.pool]
+            if isinstance(write, SetCpus) or not group.present:
+                continue
+            if group.limit is None:
+                assert write.limit_bytes >= group.used, "a first limit is below use"
+            if group.limit is None or write.limit_bytes < group.limit:
+                assert write.limit_bytes >= group.anonymous + HEADROOM - 1, "below the floor"
+                assert write.limit_bytes >= self.memory_bounds[write.pool][0]
+                if write in change.writes:
+                    assert write.limit_bytes >= group.used - 1, "this write would reclaim"
+                else:
+                    assert write.limit_bytes >= group.used * 0.85 - BLOCK, "not a step"
+            else:
+                assert write.limit_bytes <= self.memory_bounds[write.pool][1]
+        while self.recent_writes and self.recent_writes[0] < self.steps - 10 / STEP_S:
+            self.recent_writes.popleft()
+        assert len(self.recent_writes) <= 11 * WRITES_PER_SECOND + 10 * len(self.groups)
+
+    def write(self, write):
+        if self.strikes("kill between writes", 0.005):
+            raise Killed
+        if self.strikes("refused write", 0.05):
+            raise OSError("refused")
+        self.check_original_is_on_disk(write)
+        group = self.groups[write.pool]
+        was_split, count, limit = self.is_split(), len(group.cpus), group.limit
+        super().write(write)
+        if isinstance(write, SetCpus):
+            assert write.cpus, "an empty set"
+            if was_split:
+                least, most = self.cpu_bounds[write.pool]
+                assert self.is_split(), "two pools share a CPU"
+                assert min(least, count) <= len(write.cpus) <= max(most, count)
+        elif limit is not None and write.limit_bytes > limit:
+            self.check_raise_is_funded(write.pool, limit)
+        if self.strikes("applied but reported failed", 0.02):
+            raise OSError("timed out")
+
+    def check_original_is_on_disk(self, write):
+        cpus, limit = self.originals[write.pool]
+        is_cpus = isinstance(write, SetCpus)
+        stored = UndoRecord(self.state_dir, "machine", "this boot").originals
+        value = stored[write.pool, "cpu" if is_cpus else "memory"].values["value"]
+        assert value == (format_cpu_list(cpus) if is_cpus else str(limit or ""))
+
+    def check_raise_is_funded(self, receiver, old_limit):
+        promised = sum(group.limit or 0 for group in self.groups.values() if group.present)
+        if promised > self.memory_bytes - RESERVE + BLOCK:
+            self.met["exhaustion"] += 1
+            wanted = max(self.recent_anonymous[receiver])
+            assert old_limit <= wanted * 1.35 + 4 * BLOCK, "granted before it was freed"
+
+    def check_recovery(self):
+        self.met["recovery"] += 1
+        assert self.is_split()
+        for name, count in self.counts().items():
+            least, most = self.cpu_bounds[name]
+            assert least <= count <= most
+        for name, (least, most) in self.memory_bounds.items():
+            group = self.groups[name]
+            others = sum(
+                max(low, BLOCK) for key, (low, _) in self.memory_bounds.items() if key != name
+            )
+            ceiling = min(most, self.memory_bytes - RESERVE - others)
+            assert not group.frozen or group.limit >= ceiling, "frozen by a limit of dra's"
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_promises_hold_through_storms_of_faults(seed, tmp_path):
+    rng = random.Random(seed)
+    names = [*"abcde"[: rng.randint(2, 5)], *["other"] * (seed % 2)]
+    machine = StormyMachine.unsplit(names, cpus=rng.randint(12, 20))
+    machine.prepare(rng, tmp_path)
+
+    while machine.steps < STEPS_PER_SEED:
+        backend = MachineBackend(tmp_path, machine)
+        try:
+            loop = Loop(backend, machine.config, policy=unreliable(rng))
+            loop.run((STEPS_PER_SEED - machine.steps) * STEP_S)
+        except Killed:
+            stopped_for_good = rng.random() < 0.3
+            survivor = MachineBackend(tmp_path, machine)
+            survivor.restore(keep_cpus=not stopped_for_good)
+            survivor.close()
+            assert not any(group.limit for group in machine.groups.values())
+            assert not stopped_for_good or machine.settings() == machine.originals
+        else:
+            backend.restore()
+            assert machine.settings() == machine.originals
+        finally:
+            backend.close()
+
+    assert machine.met["recovery"] == STEPS_PER_SEED // (STORM_STEPS + CALM_STEPS)
+    assert machine.met["refused write"] and machine.met["slow write"]
+    assert len(machine.writes) > 100

@@ -1,0 +1,104 @@
+import pytest
+
+from dra_daemon.backends.interface import ShrinkMemory
+from dra_daemon.control.overrides import Overrides, Pin
+from dra_daemon.units import GIB, MIB
+from support.machine import Machine
+
+POOLS = """
+policy: static
+pools:
+  db: {unit: db.slice, memory: {min: 4GiB}}
+  batch: {unit: batch.slice, memory: {}}
+"""
+SHAREABLE = 16 * GIB - 512 * MIB
+
+
+@pytest.fixture
+def machine():
+    return Machine.unsplit(["db", "batch", "other"])
+
+
+def hold(group, anonymous=0, cache=0):
+    group.anonymous = group.wanted_anonymous = anonymous
+    group.cache = group.wanted_cache = cache
+
+
+def promised(machine):
+    return sum(group.limit or 0 for group in machine.groups.values())
+
+
+def test_spare_memory_is_handed_out_and_no_limit_starts_below_use(start, machine):
+    hold(machine.groups["batch"], GIB, cache=9 * GIB)
+    start(machine, POOLS).run(3)
+    assert machine.groups["batch"].cache == 9 * GIB
+    assert promised(machine) == SHAREABLE
+    assert machine.groups["other"].limit is None
+
+
+def test_a_growing_pool_is_never_stopped_by_its_limit(start, machine):
+    daemon = start(machine, POOLS)
+    daemon.run(3)
+    machine.groups["db"].wanted_anonymous = 14 * GIB
+    daemon.run(14 * GIB / machine.bytes_per_step / 10 + 0.2)
+    assert machine.groups["db"].anonymous == 14 * GIB
+    assert promised(machine) <= SHAREABLE
+
+
+def test_cache_is_freed_in_steps_before_it_is_granted(start, machine):
+    hold(machine.groups["batch"], cache=11 * GIB)
+    daemon = start(machine, POOLS)
+    daemon.run(3)
+    daemon.loop.override(Overrides(pins={"db": Pin(memory_bytes=12 * GIB)}))
+    for _ in range(200):
+        daemon.run(0.1)
+        assert promised(machine) <= SHAREABLE
+    assert machine.groups["db"].limit == 12 * GIB
+    assert sum(isinstance(write, ShrinkMemory) for write in machine.writes) > 5
+
+
+def test_a_leak_stops_at_the_others_minimums_and_raises_an_error(start, machine):
+    daemon = start(machine, POOLS)
+    machine.groups["batch"].wanted_anonymous = 100 * GIB
+    daemon.run(90)
+    assert machine.groups["db"].limit == 4 * GIB
+    assert machine.groups["batch"].limit == SHAREABLE - 4 * GIB
+    [stall] = daemon.named("memory_stalled")
+    assert (stall.level, stall.fields["pool"]) == ("error", "batch")
+    assert daemon.loop.status().pools[1].stalled
+
+
+@pytest.mark.parametrize(("on_exhaustion", "frozen"), [("raise", False), ("hold", True)])
+def test_when_no_pool_can_give(start, machine, on_exhaustion, frozen):
+    hold(machine.groups["db"], 10 * GIB)
+    daemon = start(machine, f"on_exhaustion: {on_exhaustion}" + POOLS)
+    daemon.run(3)
+    machine.groups["batch"].wanted_anonymous = 5.5 * GIB
+    daemon.run(60)
+    assert machine.groups["batch"].frozen == frozen
+    assert bool(daemon.named("memory_stalled")) == frozen
+    assert machine.groups["db"].limit > 10 * GIB
+
+
+def test_a_limit_stays_above_what_cannot_be_reclaimed_even_past_max(start, machine):
+    hold(machine.groups["batch"], 3 * GIB)
+    start(machine, POOLS.replace("memory: {}", "memory: {max: 1GiB}")).run(20)
+    assert machine.groups["batch"].limit > 3 * GIB
+
+
+def test_a_paused_pool_still_gets_emergency_memory(start, machine):
+    daemon = start(machine, POOLS)
+    daemon.run(3)
+    daemon.loop.override(Overrides(all_paused=True))
+    machine.groups["batch"].wanted_anonymous = 10 * GIB
+    daemon.run(60)
+    assert machine.groups["batch"].anonymous == 10 * GIB
+
+
+def test_unmanaged_use_leaves_the_budget_without_a_write_for_each_waver(start, machine):
+    daemon = start(machine, POOLS)
+    for second in range(60):
+        machine.unmanaged_bytes = 4 * GIB + (-1) ** second * 20 * MIB
+        daemon.run(1)
+    assert 11.5 * GIB <= promised(machine) <= 12 * GIB
+    assert len(daemon.named("move")) <= 1

@@ -1,0 +1,229 @@
+"""A small in-memory host, and a backend for it made of the real write lanes and undo record."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dra_daemon.backends.interface import (
+    Cpu,
+    Holdings,
+    Host,
+    MemorySample,
+    PoolFacts,
+    Sample,
+    SetCpus,
+    ShrinkMemory,
+    Wake,
+)
+from dra_daemon.backends.undo import Original, UndoRecord
+from dra_daemon.backends.worker import Worker, one_by_one
+from dra_daemon.config.load import load
+from dra_daemon.units import GIB, format_cpu_list, parse_cpu_list
+
+STEP_S = 0.1
+
+
+def policy_file(folder, text):
+    path = folder / "dra.yaml"
+    path.write_text(text)
+    return load(path).config
+
+
+@dataclass
+class Group:
+    """One pool, as a kernel keeps it."""
+
+    cpus: frozenset
+    limit: int | None = None
+    threads: float = 0.0
+    anonymous: float = 0.0
+    wanted_anonymous: float = 0.0
+    cache: float = 0.0
+    wanted_cache: float = 0.0
+    present: bool = True
+    stood_down: str | None = None
+
+    @property
+    def used(self):
+        return self.anonymous + self.cache
+
+    @property
+    def frozen(self):
+        return self.limit is not None and self.limit <= self.anonymous < self.wanted_anonymous
+
+    def step(self, bytes_per_step):
+        room = np.inf if self.limit is None else max(self.limit, self.anonymous)
+        self.anonymous = min(self.wanted_anonymous, self.anonymous + bytes_per_step, room)
+        self.cache = min(self.wanted_cache, self.cache + bytes_per_step, room - self.anonymous)
+
+
+@dataclass
+class Machine:
+    """Subclasses inject faults through `step`, `write` and `may_work`."""
+
+    groups: dict
+    online: frozenset
+    memory_bytes: int = 16 * GIB
+    threads_per_core: int = 1
+    bytes_per_step: float = GIB / 50
+    unmanaged_bytes: float = 0.0
+    wall_offset_s: float = 1_700_000_000.0
+    steps: int = 0
+    changed: bool = False
+    writes: list = field(default_factory=list)
+
+    @classmethod
+    def unsplit(cls, names, cpus=8, **options):
+        online = frozenset(range(cpus))
+        return cls({name: Group(online) for name in names}, online, **options)
+
+    def counts(self):
+        return {name: len(self.effective(name)) for name in self.groups}
+
+    def effective(self, name):
+        return self.groups[name].cpus & self.online or self.online
+
+    def is_split(self):
+        sets = [self.effective(name) for name, group in self.groups.items() if group.present]
+        return sum(map(len, sets)) == len(frozenset().union(*sets))
+
+    def settings(self):
+        return {name: (group.cpus, group.limit) for name, group in self.groups.items()}
+
+    def step(self):
+        self.steps += 1
+        for group in self.groups.values():
+            group.step(self.bytes_per_step)
+
+    def may_work(self):
+        return True
+
+    def submitted(self, change):
+        pass
+
+    def write(self, write):
+        group = self.groups[write.pool]
+        if not group.present:
+            raise OSError("no such group")
+        self.writes.append(write)
+        if isinstance(write, SetCpus):
+            group.cpus = write.cpus
+        else:
+            shrink = isinstance(write, ShrinkMemory)
+            group.limit = max(write.limit_bytes, int(group.anonymous) if shrink else 0)
+            group.step(0)
+
+
+class MachineBackend:
+    def __init__(self, state_dir, machine):
+        self.machine = machine
+        self.undo = UndoRecord(state_dir, "machine", "this boot")
+        self.worker = Worker(one_by_one(self._apply), threaded=False)
+        self._sampled_s = self.now_s()
+        self._holdings = None
+        self._interrupted = False
+
+    def inspect(self, config):
+        machine = self.machine
+        per_core = machine.threads_per_core
+        return Host(
+            tuple(Cpu(cpu, cpu // per_core) for cpu in sorted(machine.online)),
+            machine.memory_bytes,
+            tuple(
+                PoolFacts(name, stood_down=machine.groups[name].stood_down)
+                for name in dict.fromkeys([*config.pools, "other"])
+                if name in machine.groups and machine.groups[name].present
+            ),
+        )
+
+    def attach(self, config):
+        host = self.inspect(config)
+        self._names = [pool.name for pool in host.pools]
+        self._managed = np.array([bool(config.pool(name).memory) for name in self._names], bool)
+        self.machine.changed = False
+        self._put_back(
+            lambda name, _: name not in [*config.pools, "other"] or not config.writes_to(name)
+        )
+        return host
+
+    def now_s(self):
+        return self.machine.steps * STEP_S
+
+    def sample(self):
+        machine, progress = self.machine, self.worker.progress()
+        groups = [machine.groups[name] for name in self._names]
+        cpus = tuple(map(machine.effective, self._names))
+        holdings = Holdings(cpus, tuple(group.limit for group in groups))
+        if holdings != self._holdings:
+            self._holdings = holdings
+        present = np.array([group.present for group in groups], bool)
+        threads = np.array([group.threads for group in groups]) * present
+        busy = np.minimum(threads, [len(own) for own in cpus])
+        levels = [(group.used, group.anonymous, group.frozen) for group in groups]
+        used, anonymous, frozen = np.array(levels, float).reshape(-1, 3).T * self._managed * present
+        elapsed_s, self._sampled_s = self.now_s() - self._sampled_s, self.now_s()
+        return Sample(
+            self.now_s(),
+            machine.wall_offset_s + self.now_s(),
+            elapsed_s,
+            present,
+            busy,
+            threads - busy,
+            self._holdings,
+            MemorySample(used, anonymous, anonymous, used * 0, frozen, machine.unmanaged_bytes),
+            progress.writing,
+            progress.shrinking,
+            progress.failures,
+            progress.events,
+            machine.changed,
+        )
+
+    def submit(self, change):
+        self.machine.submitted(change)
+        self.worker.submit(change)
+
+    def wait(self, deadline_s, on_cpu_pressure, on_memory_pressure):
+        while not self._interrupted:
+            for lane in (self.worker.write_lane, self.worker.shrink_lane):
+                while self.machine.may_work() and lane.step():
+                    pass
+            self.machine.step()
+            if self.now_s() >= deadline_s - 1e-6:
+                return Wake.TIMER
+            if self.machine.changed:
+                return Wake.CHANGE
+        self._interrupted = False
+        return Wake.INTERRUPT
+
+    def interrupt(self):
+        self._interrupted = True
+
+    def restore(self, keep_cpus=False):
+        self.worker.cancel()
+        self._put_back(lambda _, resource: resource == "memory" or not keep_cpus)
+
+    def close(self):
+        self.worker.close()
+
+    def _apply(self, write):
+        group = self.machine.groups[write.pool]
+        if isinstance(write, SetCpus):
+            original = Original(write.pool, "cpu", {"value": format_cpu_list(group.cpus)})
+        else:
+            original = Original(write.pool, "memory", {"value": str(group.limit or "")})
+        self.undo.remember([original])
+        self.machine.write(write)
+
+    def _put_back(self, wanted):
+        keys = [key for key in self.undo.originals if wanted(*key)]
+        for name, resource in keys:
+            value, group = (
+                self.undo.originals[name, resource].values["value"],
+                self.machine.groups[name],
+            )
+            if resource == "cpu":
+                group.cpus = parse_cpu_list(value)
+            else:
+                group.limit = int(value) if value else None
+        if keys:
+            self.undo.forget(keys)
