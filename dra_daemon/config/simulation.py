@@ -8,6 +8,7 @@ from msgspec import Meta
 from dra_daemon.config.section import Section
 from dra_daemon.config.slots import SlotJobs
 from dra_daemon.config.values import Bytes, Seconds
+from dra_daemon.units import MIB
 
 MAX_CPUS = 8192
 STEP_S = 0.1
@@ -34,6 +35,12 @@ class Simulation(Section, frozen=True):
         float,
         Meta(ge=0, description="Virtual seconds per real second in `dra run`; 0 for full speed."),
     ] = 0.0
+    disk_rate: Annotated[
+        Bytes, Meta(ge=1, description="Bytes a second at which one task reads evicted cache back.")
+    ] = Bytes(256 * MIB)
+    reclaim_rate: Annotated[
+        Bytes, Meta(ge=1, description="Bytes a second at which one pool's cache can be freed.")
+    ] = Bytes(512 * MIB)
 
     def __post_init__(self) -> None:
         if self.cpus % self.threads_per_core:
@@ -53,6 +60,19 @@ class Workload(Section, frozen=True):
     slots: Annotated[
         SlotJobs | None, Meta(description="The paper's jobs, in place of a trace.")
     ] = None
+    cache_ratio: Annotated[
+        float, Meta(ge=0, le=1, description="The share of its memory that is files it rereads.")
+    ] = 0.0
+    reuse: Annotated[
+        Seconds, Meta(gt=0, description="The time in which it reads as much as those files hold.")
+    ] = Seconds(10)
+    skew: Annotated[
+        float, Meta(ge=0, lt=1, description="0 if it reads them evenly; more if a part is hotter.")
+    ] = 0.0
+    stream_rate: Annotated[
+        Bytes, Meta(description="Bytes a second that it reads once and never again.")
+    ] = Bytes(0)
+    memory_tasks: Annotated[int, Meta(ge=1, description="Tasks that can stall on memory.")] = 4
 
     def __post_init__(self) -> None:
         if self.job <= 0:

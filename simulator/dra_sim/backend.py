@@ -44,15 +44,19 @@ class SimulatedBackend:
         state_dir: Path | None = None,
         scenario: Scenario | None = None,
         *,
+        first_sample_s: float = 0.0,
         faults: Faults | None = None,
         on_write: Callable[[Holdings], None] | None = None,
     ) -> None:
-        self.step = 0
+        self.step, self._first_sample_s = 0, first_sample_s
         self._scenario, self._faults, self._on_write = scenario, faults, on_write
         self._started = self._interrupted = self._host_changed = False
         self._agenda: list[tuple[float, Callable[[], object]]] = []
         self._stretches: list[Stretch] = []
         self._sampled_step = 0
+        self._holdings: Holdings | None = None
+        self._grant: Grant | None = None
+        self._means: _Means
 
     def inspect(self, config: Config) -> Host:
         if not self._started:
@@ -208,7 +212,7 @@ class SimulatedBackend:
         self._settings = Settings(model, first, simulation.move_delay, self._faults, self._wrote)
         self._steps_per_s = 1 / model.step_s
         self._zeros = np.zeros(len(model.pools))
-        self._means: _Means = self._zeros, self._zeros, None, None
+        self._means = self._zeros, self._zeros, None, None
         self._armed_from_step = np.zeros(len(model.pools), np.int64)
         self._settled_cpus = list(first.cpus)
         self._started = True
@@ -217,7 +221,8 @@ class SimulatedBackend:
         facts = {pool.name: pool for pool in self._layout.host.pools}
         names = dict.fromkeys([*config.pools, OTHER])
         present = tuple(facts[n] for n in names if n in facts and n not in self._settings.gone)
-        return replace(self._layout.host, pools=present)
+        first_sample_s = max(self._first_sample_s, self.model.step_s)
+        return replace(self._layout.host, pools=present, first_sample_s=first_sample_s)
 
     def _measure_pools(self, names: list[str]) -> None:
         self._measured: Flags = np.array([name not in self._settings.gone for name in names], bool)
@@ -230,8 +235,7 @@ class SimulatedBackend:
         self._changed()
 
     def _changed(self) -> None:
-        self._holdings: Holdings | None = None
-        self._grant: Grant | None = None
+        self._holdings = self._grant = None
 
     def _wrote(self, write: Write) -> None:
         self._changed()
@@ -298,7 +302,8 @@ def _means(stretches: list[Stretch]) -> _Means:
 
 
 def _pressed(stretch: Stretch, watch: Watch) -> Flags:
-    pressed = (stretch.cpu_waiting[-1] > PRESSURE_TASKS) & (watch.cpu is not None and watch.cpu)
+    pressed: Flags = stretch.cpu_waiting[-1] > PRESSURE_TASKS
+    pressed &= False if watch.cpu is None else watch.cpu
     if watch.memory is not None and stretch.memory_waiting is not None:
         pressed |= (stretch.memory_waiting[-1] > PRESSURE_TASKS) & watch.memory
     return pressed

@@ -30,6 +30,7 @@ def host_of(config: Config, model: WorkloadModel) -> Host:
         tuple(map(PoolFacts, model.pools)),
         memory_pace_s=model.memory_pace_s,
         slots=model.slots,
+        first_sample_s=model.step_s,
     )
 
 

@@ -93,7 +93,7 @@ def prepare(
     scenario: Scenario, rule: Rule, observers: Observers = ()
 ) -> tuple[Loop, SimulatedBackend]:
     """For callers that want the loop itself. After `loop.run()`, `result_of` scores it."""
-    backend = SimulatedBackend(scenario=scenario)
+    backend = SimulatedBackend(scenario=scenario, first_sample_s=1.0 if rule.slow else 0.0)
     loop = Loop(
         backend,
         _config_for(scenario, rule),

@@ -28,6 +28,8 @@ class Scenario(Struct, frozen=True):
     """Those to compare when none is named. Empty for the usual ones."""
     note: str = ""
     """What a reader of the results must know."""
+    sources: tuple[Path, ...] = ()
+    """The files that it was read from."""
 
     def with_simulation(self, **changes: object) -> "Scenario":
         simulation = replace(simulation_of(self.config), **changes)
@@ -40,7 +42,8 @@ def file_scenario(path: Path, seed: int = 0) -> Scenario:
     with locating(policy_file):
         scenario = scenario_of(path.stem, policy_file.config, seed)
         Layout(scenario.config, scenario.model())
-    return scenario
+    trace = simulation_of(scenario.config).trace
+    return replace(scenario, sources=(*policy_file.files, *([trace] if trace else [])))
 
 
 def scenario_of(name: str, config: Config, seed: int = 0) -> Scenario:

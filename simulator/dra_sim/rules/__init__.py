@@ -20,6 +20,8 @@ class Rule(Struct, frozen=True):
     cpu: bool = True
     """False for a rule that manages only memory."""
     starts_at_best_split: bool = False
+    slow: bool = False
+    """Its period is a second or more, so its first look comes after a second, not a step."""
     learning: bool | None = None
     """None follows the policy file."""
 

@@ -29,7 +29,7 @@ class Shapes:
         spells = 2 * int(4 * self.times_s[-1] / (on_s + off_s) + 20)
         lengths = self.rng.pareto(tail, spells) * (tail - 1) if tail else self._waits(spells)
         ends_s = (lengths * np.tile([off_s, on_s], spells // 2)).cumsum()
-        return float(cpus) * (ends_s.searchsorted(self.times_s) % 2).astype(float)
+        return np.where(ends_s.searchsorted(self.times_s) % 2, float(cpus), 0.0)
 
     def cron(self, cpus: float, period_s: float, on_s: float, offset_s: float = 0.0) -> Floats:
         """Starts on the dot; each run's length varies by a tenth or so."""
@@ -39,7 +39,8 @@ class Shapes:
 
     def wave(self, low: float, high: float, period_s: float, phase_ratio: float = 0.0) -> Floats:
         angles = 2 * np.pi * (self.times_s / period_s + phase_ratio)
-        return low + (high - low) * (1 - np.cos(angles)) / 2
+        swing: Floats = (1 - np.cos(angles)) / 2
+        return low + (high - low) * swing
 
     def spikes(self, cpus: float, every_s: float, decay_s: float) -> Floats:
         """Flash crowds: at random times, jumps of about `cpus` that die away."""
