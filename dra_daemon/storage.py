@@ -11,7 +11,7 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o644, *, durable: boo
     """Readers see the old content or the new. If `durable`, so does the next boot."""
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".tmp")
     try:
-        with open(descriptor, "wb") as file:
+        with os.fdopen(descriptor, "wb") as file:
             os.fchmod(descriptor, mode)
             file.write(data)
             file.flush()

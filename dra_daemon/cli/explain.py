@@ -1,0 +1,49 @@
+"""`dra explain`"""
+
+from pathlib import Path
+
+import click
+
+from dra_daemon.cli.options import config_option, json_option
+from dra_daemon.errors import DraError
+
+
+@click.command()
+@click.argument("pool", required=False)
+@click.option("--at", metavar="TIME", help="A past moment, such as 03:07 or '2026-05-04 03:07'.")
+@config_option
+@json_option
+def explain(pool: str | None, at: str | None, config_path: Path, as_json: bool) -> None:
+    """Show what a unit is worth to each pool, and why units moved or stayed."""
+    import msgspec
+
+    from dra_daemon.cli.connect import print_json, runtime_dir_of
+    from dra_daemon.cli.explain_view import render
+    from dra_daemon.config.directories import find_state_dir
+    from dra_daemon.config.wording import quoted, suggest
+    from dra_daemon.service.client import ask, flush_history
+    from dra_daemon.service.protocol import Explain, Explanation
+    from dra_daemon.service.verdicts import focused, verdicts
+
+    runtime_dir = runtime_dir_of(config_path)
+    if at is None:
+        explanation = ask(runtime_dir, Explain(), Explanation)
+    else:
+        from dra_daemon.service.history.past import explanation_at, parse_moment
+
+        try:
+            moment_s = parse_moment(at)
+        except ValueError as error:
+            raise click.BadParameter(str(error), param_hint="--at") from None
+        flush_history(runtime_dir)
+        explanation = explanation_at(find_state_dir(config_path), moment_s, pool)
+
+    pools = dict.fromkeys(worth.pool for market in explanation.markets for worth in market.pools)
+    if pool is not None and pool not in pools:
+        raise DraError(f"dra manages no pool {quoted(pool)}. {suggest(pool, pools)}")
+    explanation = focused(explanation, pool)
+    if as_json:
+        reasons = {one.resource: [*verdicts(explanation, one, pool)] for one in explanation.markets}
+        print_json(msgspec.to_builtins(explanation) | {"verdicts": reasons})
+    else:
+        click.echo(render(explanation, pool))

@@ -1,0 +1,102 @@
+"""The daemon's end of the control socket. Anyone may read; changing needs root."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from dra_daemon.errors import DraError, NoPermissionError
+from dra_daemon.service.listener import CLIENT_TIMEOUT_S, Listener
+from dra_daemon.service.peers import Peer, peer_of
+from dra_daemon.service.protocol import MAX_REQUEST_BYTES, SOCKET_NAME, Reply, Request
+
+_REST_PER_SECOND_OF_WORK = 9
+"""So unprivileged readers together get at most a tenth of the daemon's time."""
+
+
+class Asker(NamedTuple):
+    name: str
+    peer: Peer | None = None
+
+    def fields(self) -> dict[str, str | int]:
+        return {"by": self.name, **(self.peer._asdict() if self.peer else {})}
+
+
+def _may_change(peer: Peer) -> bool:
+    # A daemon that is not root also obeys its own user, who could kill it anyway.
+    return peer.uid in (0, os.geteuid())
+
+
+class ControlSocket:
+    def __init__(self, runtime_dir: Path, answer: Callable[[Request, Asker], object]) -> None:
+        """The caller holds the folder's lock, so a socket found there is stale."""
+        self._path = runtime_dir / SOCKET_NAME
+        self._answer = answer
+        self._readers_turn = threading.Lock()
+        self._readers_rest_until_s = 0.0
+        self._path.unlink(missing_ok=True)
+        bound = socket.socket(socket.AF_UNIX)
+        try:
+            bound.bind(str(self._path))
+            self._path.chmod(0o666)
+        except OSError:
+            bound.close()
+            raise
+        self._listener = Listener(bound, self._serve, lambda client: _may_change(peer_of(client)))
+
+    def close(self) -> None:
+        self._listener.close()
+        self._path.unlink(missing_ok=True)
+
+    def _serve(self, connection: socket.socket) -> None:
+        reply: Reply[object]
+        try:
+            reply = Reply(self._handle(_read_request(connection), peer_of(connection)))
+        except DraError as error:
+            reply = Reply(error=str(error), exit_code=error.exit_code)
+        connection.sendall(msgspec.json.encode(reply) + b"\n")
+
+    def _handle(self, request: Request, peer: Peer) -> object:
+        if _may_change(peer):
+            name = peer.describe(request.sudo_user) if request.changes else ""
+            return self._answer(request, Asker(name, peer))
+        if request.changes:
+            raise NoPermissionError("only root may change what dra does. Run it with sudo.")
+        with self._readers_turn:
+            time.sleep(max(0, self._readers_rest_until_s - time.monotonic()))
+            started_s = time.process_time()
+            try:
+                return self._answer(request, Asker("", peer))
+            finally:
+                rest_s = (time.process_time() - started_s) * _REST_PER_SECOND_OF_WORK
+                self._readers_rest_until_s = time.monotonic() + rest_s
+
+
+def _read_request(connection: socket.socket) -> Request:
+    try:
+        line = _read_line(connection)
+        request: Request = msgspec.json.decode(line, type=Request)
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise DraError(f"the daemon did not understand the request: {error}") from None
+    return request
+
+
+def _read_line(connection: socket.socket) -> bytes:
+    """One deadline covers the whole line, however slowly it trickles in."""
+    deadline_s = time.monotonic() + CLIENT_TIMEOUT_S
+    received = b""
+    while b"\n" not in received:
+        if len(received) >= MAX_REQUEST_BYTES:
+            raise ValueError(f"it is longer than {MAX_REQUEST_BYTES} bytes")
+        connection.settimeout(max(deadline_s - time.monotonic(), 1e-3))
+        piece = connection.recv(MAX_REQUEST_BYTES - len(received))
+        if not piece:
+            break
+        received += piece
+    connection.settimeout(CLIENT_TIMEOUT_S)
+    return received.partition(b"\n")[0]

@@ -1,0 +1,1 @@
+"""A bounded record of demand, allocations, events and valuations, under `state_dir/history`."""

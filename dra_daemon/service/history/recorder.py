@@ -1,0 +1,141 @@
+"""Collect a row per second on the loop's thread, and hand a chunk per minute to the saver."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from dra_daemon.backends.interface import Holdings
+from dra_daemon.config.schema import History
+from dra_daemon.control.look import Look
+from dra_daemon.service.history.files import SegmentFiles
+from dra_daemon.service.history.format import (
+    COLUMNS,
+    FOLDER,
+    TIME_TYPE,
+    VALUE_TYPE,
+    Chunk,
+    Setting,
+    encode_frame,
+)
+from dra_daemon.service.protocol import Explanation, TimedEvent
+from dra_daemon.service.tally import Tally
+from dra_daemon.service.threads import Saver
+
+CHUNK_S = 60
+CURVES_EVERY_S = 900
+_FRESH_CURVES_S = 10
+_MAX_ROWS = 64
+_MAX_EVENTS = 4096
+_MAX_UNWRITTEN_CHUNKS = 64
+_RULES_KEPT = 3
+_MEASURED, _WEIGHT, _CPUS, _LIVE_CPUS, _LIMIT, _LIVE_LIMIT, _USED, _WORKING_SET, _STALLED = range(
+    2, len(COLUMNS)
+)
+
+
+class Recorder:
+    def __init__(self, state_dir: Path, saver: Saver, explain: Callable[[], Explanation]) -> None:
+        self.limits = History()
+        self._files = SegmentFiles(state_dir / FOLDER)
+        self._saver = saver
+        self._explain = explain
+        self._unwritten: deque[tuple[Chunk, float, float]] = deque(maxlen=_MAX_UNWRITTEN_CHUNKS)
+        self._setting: Setting | None = None
+        self._times: list[tuple[float, float]] = []
+        self._events: deque[TimedEvent] = deque(maxlen=_MAX_EVENTS)
+        self._explanations: list[Explanation] = []
+        self._explained_s = self._curves_s = -math.inf
+        self._rows = np.empty((_MAX_ROWS, len(COLUMNS), 0), VALUE_TYPE)
+        self._row = self._rows[0]
+        self._shown: dict[int, Holdings] = {}
+
+    def describe(self, setting: Setting) -> None:
+        """Say what the rows that follow are about."""
+        if setting != self._setting:
+            self.flush()
+            self._setting = setting
+            self._rows = np.empty((_MAX_ROWS, len(COLUMNS), len(setting.pools)), VALUE_TYPE)
+            self._row = np.full(self._rows.shape[1:], np.nan, VALUE_TYPE)
+            self._shown.clear()
+
+    def add_event(self, event: TimedEvent) -> None:
+        self._events.append(event)
+
+    def add_row(self, look: Look, tally: Tally) -> None:
+        row, sample = self._row, look.sample
+        row[:_MEASURED] = tally.means
+        row[_MEASURED] = sample.measured
+        row[_WEIGHT] = look.seen.weights
+        self._show(look.allocation, _CPUS, _LIMIT)
+        self._show(sample.holdings, _LIVE_CPUS, _LIVE_LIMIT)
+        if memory := tally.memory:
+            row[_USED] = memory.used_bytes
+            row[_WORKING_SET] = memory.working_set_bytes
+            row[_STALLED] = memory.waiting
+        self._rows[len(self._times)] = row
+        self._times.append((sample.wall_time_s, tally.elapsed_s))
+        if abs(sample.wall_time_s - self._explained_s) >= CHUNK_S:
+            self._add_explanation(abs(sample.wall_time_s - self._curves_s) >= CURVES_EVERY_S)
+        if len(self._times) == _MAX_ROWS or abs(sample.wall_time_s - self._times[0][0]) >= CHUNK_S:
+            self.flush()
+
+    def add_final_explanation(self) -> None:
+        """Before a flush, so that readers get the latest curves; at most once per 10 s of rows."""
+        if self._times and abs(self._times[-1][0] - self._curves_s) >= _FRESH_CURVES_S:
+            self._add_explanation(with_curves=True)
+
+    def flush(self) -> None:
+        moments_s = [time_s for time_s, _ in self._times]
+        moments_s += [timed.time_s for timed in self._events]
+        moments_s += [explanation.time_s for explanation in self._explanations]
+        if not (self._setting and moments_s):
+            return
+        chunk = Chunk(
+            self._setting,
+            np.array(self._times, TIME_TYPE).tobytes(),
+            self._rows[: len(self._times)].transpose(1, 2, 0).tobytes(),
+            list(self._events),
+            self._explanations,
+        )
+        self._unwritten.append((chunk, min(moments_s), max(moments_s)))
+        self._times, self._explanations = [], []
+        self._events.clear()
+        self._saver.save("history", self._write)
+
+    def _add_explanation(self, with_curves: bool) -> None:
+        explanation = self._explain()
+        self._explained_s = explanation.time_s
+        if with_curves:
+            self._curves_s = explanation.time_s
+        self._explanations.append(_abridged(explanation, with_curves))
+
+    def _show(self, holdings: Holdings, cpus_column: int, limit_column: int) -> None:
+        if holdings is not self._shown.get(cpus_column):
+            self._shown[cpus_column] = holdings
+            self._row[cpus_column] = [len(cpus) for cpus in holdings.cpus]
+            self._row[limit_column] = [limit or np.nan for limit in holdings.memory_limit_bytes]
+
+    def _write(self) -> None:
+        while self._unwritten:
+            chunk, first_s, last_s = self._unwritten.popleft()
+            self._files.append(encode_frame(chunk, first_s, last_s), last_s, self.limits)
+
+
+def _abridged(explanation: Explanation, with_curves: bool) -> Explanation:
+    markets = tuple(
+        replace(
+            market,
+            pools=tuple(
+                replace(
+                    worth, curve=worth.curve if with_curves else (), rules=worth.rules[:_RULES_KEPT]
+                )
+                for worth in market.pools
+            ),
+        )
+        for market in explanation.markets
+    )
+    return replace(explanation, markets=markets, moves=())

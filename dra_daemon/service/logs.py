@@ -1,0 +1,153 @@
+"""Events as journal entries, as lines for a terminal, or as JSON lines."""
+
+import os
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Callable, MutableMapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+from dra_daemon.config.wording import printable
+from dra_daemon.events import Event
+
+# structlog loads rich if it can, for tracebacks that we never ask for: 5 MiB and 50 ms.
+_rich_was_unloaded = sys.modules.setdefault("rich", None) is None  # type: ignore[arg-type]
+import structlog  # noqa: E402
+
+if _rich_was_unloaded:
+    del sys.modules["rich"]
+
+Entry = MutableMapping[str, Any]
+
+REPEATS_PER_WINDOW = 3
+WINDOW_S = 60.0
+_PRIORITIES = {"error": 3, "warning": 4, "info": 6}
+_MESSAGE_ID_NAMESPACE = uuid.UUID("6d1f0b52-8c0e-4b7a-9a57-3f2c41d7e9b4")
+
+
+def message_id(event_name: str) -> str:
+    """Operators filter on these, so neither the namespace nor an event's name may change."""
+    return uuid.uuid5(_MESSAGE_ID_NAMESPACE, event_name).hex
+
+
+def journal_fields(level: str, entry: Entry) -> dict[str, str]:
+    fields = {
+        f"DRA_{key.upper()}": str(value).lower() if isinstance(value, bool) else str(value)
+        for key, value in entry.items()
+        if key != "message"
+    }
+    return fields | {
+        "MESSAGE": printable(entry["message"]),
+        "MESSAGE_ID": message_id(entry["event"]),
+        "PRIORITY": str(_PRIORITIES[level]),
+        "SYSLOG_IDENTIFIER": "dra",
+    }
+
+
+class _Journal:
+    def __init__(self) -> None:
+        from systemd.journal import sendv
+
+        self._sendv = sendv
+
+    def info(self, **fields: str) -> None:
+        self._sendv(*(f"{key}={text}".encode(errors="replace") for key, text in fields.items()))
+
+    warning = error = info
+
+
+def _is_journal(stream: TextIO) -> bool:
+    if "JOURNAL_STREAM" not in os.environ:
+        return False
+    stat = os.fstat(stream.fileno())
+    return os.environ["JOURNAL_STREAM"] == f"{stat.st_dev}:{stat.st_ino}"
+
+
+def _for_reading(_logger: object, _level: str, entry: Entry) -> Entry:
+    """The message says all that the fields do."""
+    shown = {"event": printable(entry["message"])}
+    if "suppressed" in entry:
+        shown["suppressed"] = entry["suppressed"]
+    if "traceback" in entry:
+        shown["exception"] = "\n".join(map(printable, entry["traceback"].splitlines()))
+    return shown
+
+
+def _stream_logger(stream: TextIO) -> Any:
+    steps: list[Any]
+    if stream.isatty():
+        steps = [
+            _for_reading,
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper("%H:%M:%S", utc=False),
+            structlog.dev.ConsoleRenderer(colors=not os.environ.get("NO_COLOR")),
+        ]
+    else:
+        steps = [
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper("iso"),
+            lambda _logger, _level, entry: {"event": entry["event"], **entry},
+            structlog.processors.JSONRenderer(),
+        ]
+    return structlog.wrap_logger(structlog.WriteLogger(stream), steps).bind()
+
+
+def _journal_logger() -> Any:
+    steps = [lambda _logger, level, entry: journal_fields(level, entry)]
+    return structlog.wrap_logger(_Journal(), steps).bind()
+
+
+@dataclass
+class _Window:
+    started_s: float
+    seen: int = 0
+
+
+class Log:
+    """Safe from any thread. A log that cannot be written never stops the daemon."""
+
+    def __init__(self, stream: TextIO, now_s: Callable[[], float] = time.monotonic) -> None:
+        self._now_s = now_s
+        self._lock = threading.Lock()
+        self._windows: dict[tuple[str, object], _Window] = {}
+        self._counts: dict[str, int] = {}
+        self._logger = _stream_logger(stream)
+        if _is_journal(stream):
+            try:
+                self._logger = _journal_logger()
+            except ImportError:
+                message = "the journal gets JSON lines, not fields: install dra's [systemd] extra"
+                self(Event("journal_unavailable", message, level="warning"))
+
+    def __call__(self, event: Event, *, limited: bool = True) -> bool:
+        """False if the event was dropped as a repeat."""
+        with self._lock:
+            self._counts[event.name] = self._counts.get(event.name, 0) + 1
+            suppressed = self._admit(event) if limited and event.level != "info" else 0
+        if suppressed is None:
+            return False
+        fields = {"event": event.name, "message": event.message, **event.fields}
+        if suppressed:
+            fields["suppressed"] = suppressed
+        with suppress(OSError):
+            getattr(self._logger, event.level)(**fields)
+        return True
+
+    def counts(self) -> dict[str, int]:
+        """By event name, suppressed repeats included."""
+        with self._lock:
+            return dict(self._counts)
+
+    def _admit(self, event: Event) -> int | None:
+        """None to drop a repeat; otherwise how many were dropped since the last one shown."""
+        now_s = self._now_s()
+        window = self._windows.setdefault((event.name, event.fields.get("pool")), _Window(now_s))
+        dropped = 0
+        if now_s - window.started_s >= WINDOW_S:
+            dropped = max(0, window.seen - REPEATS_PER_WINDOW)
+            window.started_s, window.seen = now_s, 0
+        window.seen += 1
+        return dropped if window.seen <= REPEATS_PER_WINDOW else None

@@ -1,0 +1,192 @@
+"""What passes over the control socket: one JSON line each way. Commands import it: no numpy."""
+
+from typing import Annotated, ClassVar, Generic, TypeAlias, TypeVar
+
+from msgspec import Meta, Struct
+
+from dra_daemon.events import Event, Resource
+
+SOCKET_NAME = "control.sock"
+MAX_REQUEST_BYTES = 4096
+
+Answer = TypeVar("Answer")
+Quantity: TypeAlias = Annotated[int, Meta(ge=1, le=2**62)]
+
+
+class _Request(Struct, frozen=True, kw_only=True, tag_field="command", tag=str.lower):
+    changes: ClassVar[bool] = True
+    sudo_user: str | None = None
+    """For the log only. Permission goes by the socket's peer credentials."""
+
+
+class Status(_Request, frozen=True):
+    changes = False
+
+
+class Explain(_Request, frozen=True):
+    changes = False
+
+
+class Flush(_Request, frozen=True):
+    """Write the buffered history, so that a reader finds the last minute too."""
+
+    changes = False
+
+
+class Reload(_Request, frozen=True):
+    pass
+
+
+class Restore(_Request, frozen=True):
+    pass
+
+
+class Pause(_Request, frozen=True):
+    pool: str | None = None
+
+
+class Resume(_Request, frozen=True):
+    pool: str | None = None
+
+
+class Pin(_Request, frozen=True):
+    pool: str
+    cpus: Quantity | None = None
+    memory_bytes: Quantity | None = None
+    duration_s: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+
+
+class Unpin(_Request, frozen=True):
+    pool: str | None = None
+
+
+Override: TypeAlias = Pause | Resume | Pin | Unpin
+Request: TypeAlias = Status | Explain | Flush | Reload | Restore | Override
+
+
+class Reply(Struct, Generic[Answer], frozen=True):
+    answer: Answer | None = None
+    error: str = ""
+    exit_code: int = 0
+
+
+class TimedEvent(Struct, frozen=True):
+    time_s: float
+    """Wall time, as everywhere in this module."""
+    event: Event
+
+
+class CpuReport(Struct, frozen=True):
+    count: int
+    ids: str
+    """What dra means the pool to have; in a dry run, what it would have."""
+    live_ids: str
+    min: int
+    max: int
+
+
+class MemoryReport(Struct, frozen=True):
+    limit_bytes: int | None
+    live_limit_bytes: int | None
+    min_bytes: int
+    max_bytes: int
+    used_bytes: int
+    working_set_bytes: int
+    waiting: float
+    stalled: bool
+
+
+class PoolReport(Struct, frozen=True):
+    name: str
+    state: str
+    weight: float
+    measured: bool
+    busy: float
+    waiting: float
+    """Both are means over the last second."""
+    busy_total_s: float
+    waiting_total_s: float
+    cpus: CpuReport | None
+    memory: MemoryReport | None
+    backlog: float | None
+    learned: float | None
+    notes: tuple[str, ...]
+
+
+class Core(Struct, frozen=True):
+    node: int
+    cpus: tuple[int, ...]
+
+
+class ServiceReport(Struct, frozen=True):
+    version: str
+    pid: int
+    backend: str
+    uptime_s: float
+    config_path: str
+    config_digest: str
+    reload_error: str | None
+    restored: bool
+    """`dra restore` holds the daemon in dry-run."""
+    looks: int
+    event_counts: dict[str, int]
+    move_counts: dict[str, int]
+
+
+class StatusReport(Struct, frozen=True):
+    time_s: float
+    """Of the last look."""
+    mode: str
+    policy: str
+    learning: bool
+    fallback: bool
+    host_cpus: int
+    host_memory_bytes: int
+    pools: tuple[PoolReport, ...]
+    missing_pools: tuple[str, ...]
+    moves: tuple[TimedEvent, ...]
+    warnings: tuple[str, ...]
+    cores: tuple[Core, ...]
+    service: ServiceReport
+
+
+class Rule(Struct, frozen=True):
+    condition: str
+    strength: float
+    output: float
+
+
+class Worth(Struct, frozen=True):
+    """One pool's place in one market, in units."""
+
+    pool: str
+    state: str
+    held: int
+    minimum: int
+    maximum: int
+    busy: float
+    waiting: float
+    transfer_cost: float
+    gain: float | None = None
+    loss: float | None = None
+    """Both None under a policy that puts no value on units."""
+    curve: tuple[float, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    learned: float | None = None
+    note: str = ""
+
+
+class MarketReport(Struct, frozen=True):
+    resource: Resource
+    unit_size: int
+    """Logical CPUs, or bytes."""
+    pools: tuple[Worth, ...]
+
+
+class Explanation(Struct, frozen=True):
+    time_s: float
+    mode: str
+    policy: str
+    fallback: bool
+    markets: tuple[MarketReport, ...]
+    moves: tuple[TimedEvent, ...] = ()

@@ -1,0 +1,131 @@
+"""Put the host back as dra found it, whatever state the daemon is in."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from dra_daemon.backends.registry import open_backend
+from dra_daemon.backends.undo import recorded_backend
+from dra_daemon.config.directories import find_runtime_dir, find_state_dir
+from dra_daemon.errors import DraError, InputError, NoPermissionError, NotRunningError
+from dra_daemon.service.client import NoAnswerError, ask
+from dra_daemon.service.instance import (
+    DISK_TROUBLE,
+    RUNTIME_LOCK,
+    STATE_LOCK,
+    AlreadyRunningError,
+    hold_lock,
+    is_upgrading,
+    read_note,
+)
+from dra_daemon.service.orders import ORDERS_FILE, Orders
+from dra_daemon.service.protocol import Restore
+from dra_daemon.service.stored import StoredFile
+
+PATIENCE_S = 20.0
+_RETRY_S = 0.1
+_NO_RESTART_AFTER = (str(InputError.exit_code), str(NoPermissionError.exit_code))
+
+
+class Folders(NamedTuple):
+    state: Path
+    runtime: Path
+
+
+def restore_recorded(state_dir: Path, keep_cpus: bool = False) -> bool:
+    """Whether there was anything to restore. The caller holds the state folder's lock."""
+    name = recorded_backend(state_dir)
+    if name is None:
+        return False
+    with closing(open_backend(name, state_dir)) as backend:
+        backend.restore(keep_cpus)
+    return True
+
+
+def restore_now(config_path: Path, patience_s: float = PATIENCE_S) -> str:
+    folders = _folders(config_path)
+    deadline_s = time.monotonic() + patience_s
+    killed = False
+    while True:
+        try:
+            with _locked(folders):
+                restored = restore_recorded(folders.state)
+            outcome = "restored the original settings" if restored else "nothing to restore"
+            return f"killed the daemon, which did not answer, and {outcome}" if killed else outcome
+        except AlreadyRunningError as running:
+            lock = running.lock
+        left_s = deadline_s - time.monotonic()
+        if left_s > 0:
+            # No answer may mean that it is starting or stopping, or is another `dra restore`.
+            with suppress(NotRunningError, NoAnswerError):
+                if not killed:
+                    return ask(folders.runtime, Restore(), str, left_s)
+            time.sleep(_RETRY_S)
+        elif killed:
+            raise DraError(f"a process still holds {lock}; stop it, then run `dra restore` again")
+        else:
+            _stay_restored(folders.state)
+            _kill_holder(lock)
+            killed, deadline_s = True, time.monotonic() + PATIENCE_S
+
+
+def restore_after_exit(config_path: Path, environment: Mapping[str, str]) -> str | None:
+    """For ExecStopPost: keep the CPU split only for a restart, an upgrade or `on_exit: hold`."""
+    folders = _folders(config_path)
+    note = read_note(folders.runtime)
+    result = environment.get("SERVICE_RESULT", "success")
+    restarts = not (
+        result in ("success", "timeout")
+        or (result == "exit-code" and environment.get("EXIT_STATUS") in _NO_RESTART_AFTER)
+        or (note and note.stopping)
+    )
+    keep_cpus = restarts or bool(note and note.hold_on_exit) or is_upgrading(folders.runtime)
+    try:
+        with _locked(folders):
+            if not restore_recorded(folders.state, keep_cpus):
+                return None
+    except AlreadyRunningError:
+        return "another dra is running, so its settings stay"
+    return "lifted memory limits, kept the CPU split" if keep_cpus else "restored the originals"
+
+
+def _folders(config_path: Path) -> Folders:
+    runtime_dir = find_runtime_dir(config_path)
+    note = read_note(runtime_dir)
+    return Folders(Path(note.state_dir) if note else find_state_dir(config_path), runtime_dir)
+
+
+@contextmanager
+def _locked(folders: Folders) -> Iterator[None]:
+    with ExitStack() as held:
+        for lock in (folders.runtime / RUNTIME_LOCK, folders.state / STATE_LOCK):
+            try:
+                if lock.parent.is_dir():
+                    hold_lock(lock, held)
+            except OSError as error:
+                if error.errno not in DISK_TROUBLE:
+                    raise
+        yield
+
+
+def _stay_restored(state_dir: Path) -> None:
+    """The service manager will restart a killed daemon, which must come back in dry-run."""
+    file = StoredFile(state_dir / ORDERS_FILE, Orders, lambda _: None)
+    with suppress(OSError):
+        file.save(replace(file.load() or Orders(), restored=True))
+
+
+def _kill_holder(lock: Path) -> None:
+    """A hung daemon could wake and confine the host again, with no record of the originals."""
+    import psutil
+
+    with suppress(psutil.Error, ValueError):
+        process = psutil.Process(int(lock.read_text()))
+        # In another PID namespace the number names a stranger.
+        if any(file.path == os.path.realpath(lock) for file in process.open_files()):
+            process.kill()

@@ -1,0 +1,27 @@
+"""Wording shared by logs and commands."""
+
+import time
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{count:g} {noun}" if count == 1 else f"{count:g} {noun}s"
+
+
+def format_duration(seconds: float) -> str:
+    """The two largest units, such as `3h 5m`."""
+    whole = max(0, round(seconds))
+    for large, large_s, small, small_s in (
+        ("d", 86400, "h", 3600),
+        ("h", 3600, "m", 60),
+        ("m", 60, "s", 1),
+    ):
+        if whole >= large_s:
+            rest = whole % large_s // small_s
+            return f"{whole // large_s}{large}" + (f" {rest}{small}" if rest else "")
+    return f"{whole}s"
+
+
+def format_clock(wall_time_s: float, *, with_date: bool = False) -> str:
+    return time.strftime(
+        "%Y-%m-%d %H:%M:%S" if with_date else "%H:%M:%S", time.localtime(wall_time_s)
+    )
