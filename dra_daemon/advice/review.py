@@ -1,7 +1,9 @@
 """A policy held against the host it would manage."""
 
+import re
 from collections.abc import Iterator
 from contextlib import closing
+from urllib.parse import urlsplit
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,6 +17,8 @@ from dra_daemon.backends.linux.files import Roots
 from dra_daemon.backends.registry import backend_name, open_backend
 from dra_daemon.config.schema import Config
 from dra_daemon.control.limits import check_limits
+
+_READ_ONLY_FOLDERS = ("/usr", "/boot", "/etc", "/home", "/root", "/run/user")
 
 
 class Review(Struct, frozen=True):
@@ -40,6 +44,7 @@ def review_host(config: Config, backend: str, host: Host, roots: Roots) -> Revie
         findings += _conflicts(config, host, roots, is_version_1=backend == "cgroup1")
     other = []
     if backend == "systemd":
+        findings += _beyond_sandbox(config)
         other = unlisted(roots.mount, pool_folders(config, roots.mount).values())
     return Review(backend, room, tuple(other), tuple(findings))
 
@@ -56,6 +61,27 @@ def _reported(config: Config, host: Host) -> Iterator[Finding]:
     for name in config.pools:
         if name not in present:
             yield Finding("note", "lacks", f"Pool {name} is not here now. It joins when it starts.")
+
+
+def _beyond_sandbox(config: Config) -> Iterator[Finding]:
+    """What works from a shell, but not inside dra.service."""
+    for path in (config.state_dir, config.runtime_dir, config.metrics.textfile):
+        if path and any(map(path.is_relative_to, _READ_ONLY_FOLDERS)):
+            yield Finding(
+                "warning",
+                "lacks",
+                f"dra.service may not write to {path}. Choose a path under /var or /run, or add "
+                "ReadWritePaths= with `systemctl edit dra`.",
+            )
+    for name, pool in config.pools.items():
+        host = pool.backlog and urlsplit(pool.backlog.url or "").hostname
+        if host and not re.fullmatch(r"localhost|127(\.\d+){3}|::1", host):
+            yield Finding(
+                "warning",
+                "lacks",
+                f"Pool {name}: dra.service may reach only localhost, not {host}. "
+                "Add IPAddressAllow= with `systemctl edit dra`.",
+            )
 
 
 def _conflicts(config: Config, host: Host, roots: Roots, is_version_1: bool) -> Iterator[Finding]:

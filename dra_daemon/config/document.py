@@ -146,7 +146,8 @@ class _Builder:
         if (tag := getattr(event, "tag", None)) not in _PLAIN_TAGS:
             raise node.mistake(key, f"the YAML tag {quoted(str(tag))} is not allowed. Remove it.")
         values_before, deepest_before, self._deepest = self._values, self._deepest, 0
-        self._count(node, key, 1, 0)
+        # Long text counts as several values, or its aliases could add up to gigabytes.
+        self._count(node, key, 1 + len(getattr(event, "value", "")) // 64, 0)
         if isinstance(event, yaml.ScalarEvent):
             is_null = not event.style and event.value in ("~", "null", "Null", "NULL")
             node = Node(None if is_null else event.value, self._file, node.line)

@@ -32,4 +32,7 @@ def to_plain(value: object, *, defaults: bool = True) -> Any:
 def to_yaml(plain: object) -> str:
     import yaml
 
-    return yaml.safe_dump(plain, sort_keys=False, allow_unicode=True, default_flow_style=None)
+    dumper = yaml.CSafeDumper if yaml.__with_libyaml__ else yaml.SafeDumper
+    return yaml.dump(
+        plain, None, dumper, sort_keys=False, allow_unicode=True, default_flow_style=None
+    )

@@ -77,7 +77,7 @@ class Reserve(Section, frozen=True):
 
 
 class Backlog(Section, frozen=True):
-    """Where an application publishes its queue length: a file, or a URL and a metric."""
+    """Where an application publishes its queue length: a file or a URL."""
 
     file: Annotated[Path | None, _doc("A file that holds the queue length.")] = None
     url: Annotated[str | None, _doc("An HTTP address that serves the queue length.")] = None
@@ -87,8 +87,6 @@ class Backlog(Section, frozen=True):
     def __post_init__(self) -> None:
         if (self.file is None) == (self.url is None):
             raise ValueError("needs one source. Give either `file` or `url`.")
-        if (self.url is None) != (self.metric is None):
-            raise ValueError("`url` and `metric` go together. Give both, or only `file`.")
         if self.url is not None:
             address = urlsplit(self.url)
             if address.scheme not in ("http", "https") or not address.hostname:

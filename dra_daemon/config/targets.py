@@ -1,6 +1,7 @@
 """What can be told about the pools' units, cgroups and processor sets without a host."""
 
 import re
+from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -65,14 +66,13 @@ def check_targets(config: Config) -> None:
                     f"pool {quoted(owners[place][0])} has the same {key}. Give each pool its own.",
                 )
             owners[place] = name, key
-    for place, (name, key) in owners.items():
-        for length in range(2, len(place)):
-            if outer := owners.get(place[:length]):
-                raise PolicyKeyError(
-                    ("pools", name, key),
-                    f"lies inside pool {quoted(outer[0])}, and pools cannot nest. "
-                    "Remove one, or list the outer pool's children instead.",
-                )
+    for outer, inner in pairwise(sorted(owners)):
+        if inner[: len(outer)] == outer:
+            raise PolicyKeyError(
+                ("pools", *owners[inner]),
+                f"lies inside pool {quoted(owners[outer][0])}, and pools cannot nest. "
+                "Remove one, or list the outer pool's children instead.",
+            )
 
 
 def _memory_caps(name: str, pool: Pool) -> list[str]:

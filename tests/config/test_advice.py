@@ -64,6 +64,14 @@ def test_what_the_host_lacks_is_passed_on(read, tree):
     assert "Pool late is not here" in text
 
 
+def test_what_the_unit_may_not_reach(read, tree):
+    extra = "  q: {unit: q.slice, backlog: {url: 'http://%s/', metric: m}}\nstate_dir: %s"
+    assert "dra.service" not in messages(review(read(POLICY + extra % ("[::1]:80", "/srv")), tree))
+    text = messages(review(read(POLICY + extra % ("queue.example", "/home/dra")), tree))
+    assert "not queue.example" in text
+    assert "may not write to /home/dra" in text
+
+
 def test_quotas_above_and_inside_pools(read, tree):
     write_files(tree.folder("system.slice"), {"cpu.max": "150000 100000"})
     write_files(tree.folder("web.slice"), {"cpu.max": "max 100000"})

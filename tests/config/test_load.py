@@ -173,11 +173,12 @@ def _chain(template, length):
         (_pools(1025), "limit is 1,024"),
         (_chain("[@, @, @, @, @, @, @, @, @]", 20), "aliases are expanded"),
         (_chain("{<<: [@, @, @, @]}", 14), "aliases are expanded"),
+        (f"x-a: &a {'0,' * 9999}\nreserve: {{cpu_ids: [{'*a,' * 9999}]}}", "aliases are expanded"),
         (_chain("{k: @}", 100), "nested more than"),
         ("pools: " + "[" * 500_000, "nested more than|nesting depth"),
         ("pools: &a {b: *a}", "refers to nothing"),
     ],
-    ids=["size", "pools", "aliases", "merges", "deep aliases", "depth", "cycle"],
+    ids=["size", "pools", "aliases", "merges", "long text", "deep aliases", "depth", "cycle"],
 )
 def test_input_past_a_limit_is_refused(read, text, reason):
     with pytest.raises(InputError, match=reason):
