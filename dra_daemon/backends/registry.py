@@ -1,11 +1,13 @@
 """Find a backend by name. Only the one in use is imported."""
 
-import os
 import pkgutil
 from pathlib import Path
 
+from dra_daemon.backends.direct.files import given_roots, v1_mounts
 from dra_daemon.backends.interface import Backend
 from dra_daemon.config.schema import Config
+from dra_daemon.config.targets import require_targets
+from dra_daemon.config.wording import quoted, suggest
 from dra_daemon.errors import DraError, PolicyKeyError
 
 ENTRY_POINT_GROUP = "dra.backends"
@@ -17,22 +19,13 @@ BUILT_IN = {
 }
 
 
-def backend_name(config: Config, cgroup_mount: Path = Path("/sys/fs/cgroup")) -> str:
-    if config.backend != "auto":
-        if config.backend not in BUILT_IN and config.backend not in _registered():
-            raise PolicyKeyError(("backend",), _unknown(config.backend))
-        return config.backend
-    pools = config.pools.values()
-    if any(pool.unit for pool in pools):
-        return "systemd"
-    if any(pool.cgroup for pool in pools):
-        # A hybrid host mounts v2 further down, without the controllers.
-        return "cgroup1" if os.path.ismount(cgroup_mount / "cpuset") else "cgroup2"
-    if any(pool.pset for pool in pools):
-        return "solaris"
-    if config.simulation:
-        return "simulated"
-    raise PolicyKeyError(("pools",), "no pool has a target; give each a unit, cgroup or pset")
+def backend_name(config: Config) -> str:
+    name = _from_targets(config) if config.backend == "auto" else config.backend
+    if name in BUILT_IN:
+        require_targets(config)
+    elif name not in _registered():
+        raise PolicyKeyError(("backend",), _unknown(name))
+    return name
 
 
 def open_backend(name: str, state_dir: Path) -> Backend:
@@ -48,6 +41,17 @@ def open_backend(name: str, state_dir: Path) -> Backend:
     return backend(state_dir)
 
 
+def _from_targets(config: Config) -> str:
+    pools = config.pools.values()
+    if any(pool.cgroup for pool in pools):
+        # A hybrid host mounts version 2 as well, but without the controllers.
+        proc = given_roots().get("proc", Path("/proc"))
+        return "cgroup1" if "cpuset" in v1_mounts(proc) else "cgroup2"
+    if any(pool.pset for pool in pools):
+        return "solaris"
+    return "simulated" if config.simulation and not any(pool.unit for pool in pools) else "systemd"
+
+
 def _registered() -> dict[str, str]:
     from importlib.metadata import entry_points  # Slow to import, and built-ins do without.
 
@@ -55,5 +59,5 @@ def _registered() -> dict[str, str]:
 
 
 def _unknown(name: str) -> str:
-    known = ", ".join(["auto", *BUILT_IN, *sorted(_registered())])
-    return f"there is no backend {name!r}; use one of {known}"
+    known = ["auto", *BUILT_IN, *sorted(_registered())]
+    return f"there is no backend {quoted(name)}. {suggest(name, known)}"

@@ -188,9 +188,9 @@ class Placer:
         ]
         self.unit_caps = tuple(map(len, self._allowed))
 
-    def _min_cpus(self, pool: PoolFacts) -> float:
+    def _min_cpus(self, pool: PoolFacts) -> int:
         limits = self._config.pool(pool.name).cpus
-        return max(limits.min.of(len(self._host.cpus)), pool.min_cpus) if limits else 0
+        return max(int(limits.min.of(len(self._host.cpus))), pool.min_cpus) if limits else 0
 
     def _crowded(self, units: frozenset[int]) -> bool:
         """The minimums of the pools confined to these nodes do not fit on them."""

@@ -3,7 +3,7 @@
 The files are plain ones: they hold what was last written, and refuse nothing.
 """
 
-import shutil
+import tempfile
 from pathlib import Path
 
 from dra_daemon.backends.interface import Cpu
@@ -106,7 +106,6 @@ class LinuxTree:
                 "cgroup.subtree_control": "cpuset memory",
                 "cgroup.events": "populated 1\nfrozen 0",
                 "cpuset.cpus": format_cpu_list(cpus),
-                "cpuset.cpus.effective": format_cpu_list(cpus or self._waited_ns),
                 "memory.current": anon_bytes + cache_bytes,
                 "memory.high": memory_high,
                 "memory.max": "max",
@@ -115,11 +114,25 @@ class LinuxTree:
                 "memory.pressure": _pressure(0),
             },
         )
+        effective = self.folder(path) / "cpuset.cpus.effective"
+        effective.unlink(missing_ok=True)
+        effective.symlink_to("cpuset.cpus")
         self._used_us[path] = 0
         self.use_cpu(path, 0)
 
     def remove_cgroup(self, path):
-        shutil.rmtree(self.folder(path))
+        """Descriptors kept open then read nothing, as they would fail on a kernel."""
+        for file in self.folder(path).rglob("*.*"):
+            if file.is_file():
+                file.write_text("")
+        # The files are kept, so that a cgroup made again cannot get their inodes.
+        self.folder(path).rename(tempfile.mkdtemp(prefix="removed", dir=self.mount.parent))
+
+    @property
+    def environment(self):
+        """Points `dra` at this tree."""
+        roots = {"CGROUP": self.mount, "PROC": self.proc, "SYS": self.sysfs}
+        return {f"DRA_{name}_ROOT": str(path) for name, path in roots.items()}
 
     def folder(self, path):
         return self.mount / path.lstrip("/")

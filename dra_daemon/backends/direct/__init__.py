@@ -1,0 +1,1 @@
+"""What the backends that write cgroup files themselves have in common."""

@@ -1,0 +1,69 @@
+"""Where cgroup files are, and how one setting is read and written."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from dra_daemon.errors import DraError
+
+_ROOT_VARIABLES = {"mount": "DRA_CGROUP_ROOT", "proc": "DRA_PROC_ROOT", "sysfs": "DRA_SYS_ROOT"}
+
+
+class Setting(NamedTuple):
+    inode: str
+    """A cgroup that is made again under the same name has new files."""
+    text: str
+
+
+def given_roots() -> dict[str, Path]:
+    """For when the host's trees are mounted elsewhere, as inside a container."""
+    given = {root: os.environ.get(variable) for root, variable in _ROOT_VARIABLES.items()}
+    return {root: Path(path).resolve() for root, path in given.items() if path}
+
+
+def v1_mounts(proc: Path) -> dict[str, Path]:
+    """Mount points by cgroup v1 controller, among other mount options."""
+    try:
+        lines = (proc / "self/mounts").read_text(errors="replace").splitlines()
+    except FileNotFoundError:
+        return {}
+    return {
+        option: Path(point)
+        for _, point, kind, options, *_ in (line.split(" ") for line in reversed(lines))
+        if kind == "cgroup"
+        for option in options.split(",")
+    }
+
+
+def below(mount: Path, cgroup: str) -> Path:
+    """The cgroup's folder. Neither `..` nor a link may lead anywhere else."""
+    folder = mount / cgroup.lstrip("/")
+    if "\0" in cgroup or folder == mount or os.path.realpath(folder) != str(folder):
+        raise DraError(f"{cgroup!r} is not a plain path below {mount}; name a cgroup there")
+    return folder
+
+
+def read_setting(file: Path) -> Setting | None:
+    """None if the cgroup or its controller is gone."""
+    try:
+        with file.open("rb", buffering=0) as opened:
+            return Setting(str(os.fstat(opened.fileno()).st_ino), opened.read().decode().strip())
+    except OSError:
+        return None
+
+
+def write_setting(file: Path, text: str) -> None:
+    try:
+        descriptor = os.open(file, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW)
+        try:
+            os.write(descriptor, f"{text}\n".encode())
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise OSError(error.errno, f"cannot write {text!r} to {file}: {error.strerror}") from error
+
+
+def write_checked(file: Path, text: str) -> None:
+    write_setting(file, text)
+    if (live := read_setting(file)) and live.text != text:
+        raise DraError(f"{file} reads {live.text} after writing {text}")
