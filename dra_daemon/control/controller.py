@@ -94,7 +94,9 @@ class Controller:
                 cpu,
                 memory,
             )
-            decision = self._policy.decide(seen) if due else Decision(LEAST_LOOK_GAP_S)
+            decision = Decision(mandate.config.interval)
+            if due and mandate.roster.names:
+                decision = self._policy.decide(seen)
             self._asked, self._unseen = (seen, decision), None
             self._policy_due_s = now_s + max(decision.next_look_s, LEAST_LOOK_GAP_S)
             self.wakes_on_cpu = decision.wake_on_pressure

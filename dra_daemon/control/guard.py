@@ -44,7 +44,7 @@ def fit(counts: Counts, minimum: Counts, maximum: Counts, total: int, need: Floa
     fitted: Counts = np.minimum(np.maximum(counts, minimum), maximum)
     shortfall = total - int(fitted.sum())
     direction, bound = (1, maximum) if shortfall > 0 else (-1, minimum)
-    for _ in range(abs(shortfall)):
+    for _ in range(abs(shortfall) if len(fitted) else 0):
         claims = np.where(fitted == bound, -np.inf, direction * (need - fitted))
         pool = claims.argmax()
         if fitted[pool] == bound[pool]:

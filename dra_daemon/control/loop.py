@@ -88,6 +88,10 @@ class Loop:
         """Raises `DraError`, and changes nothing, if the policy does not fit the host."""
         host = self._backend.inspect(config)
         check_limits(config, host)
+        self.switch_to(config)
+
+    def switch_to(self, config: Config) -> None:
+        """Like `reload`, for a policy already accepted: it works however the host has changed."""
         self.config = config
         self._attach()
 

@@ -246,3 +246,15 @@ def test_an_application_backlog_draws_cpus(start, machine):
     machine.groups["web"].threads = machine.counts()["web"]
     daemon.run(3)
     assert daemon.named("move")[0].fields["to"] == "web"
+
+
+def test_it_waits_quietly_while_no_pool_exists(start):
+    machine = Machine.unsplit(["web", "batch"])
+    for group in machine.groups.values():
+        group.present = False
+    daemon = start(machine, POOLS)
+    daemon.run(10)
+    assert (daemon.events, daemon.looks) == ([], 10)
+    machine.groups["web"].present = machine.changed = True
+    daemon.run(2)
+    assert machine.counts()["web"] == 7
