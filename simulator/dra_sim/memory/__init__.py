@@ -1,0 +1,1 @@
+"""Simulated memory: the model, its peer rules and its scenarios."""
