@@ -51,13 +51,12 @@ class Stage(ABC):
 
     def policy(self, pools=POOLS, pool_keys=None, **keys):
         """Write the policy file, and return its path."""
+        if pool_keys is None:
+            pool_keys = {"memory": {"min": "64MiB"}}
         policy = {
             "state_dir": str(self.state_dir),
             "runtime_dir": str(self.folder / "run"),
-            "pools": {
-                name: {**self.target(name), "memory": {"min": "64MiB"}, **(pool_keys or {})}
-                for name in pools
-            },
+            "pools": {name: {**self.target(name), **pool_keys} for name in pools},
         }
         path = self.folder / "dra.yaml"
         path.write_text(yaml.safe_dump(policy | self.keys | keys, sort_keys=False))

@@ -1,6 +1,7 @@
 """A generated /sys, /proc and cgroup v2 mount, for running Linux code without touching the host.
 
-The files are plain ones: they hold what was last written, and refuse nothing.
+The files are plain ones: they hold what was last written, and refuse nothing. Nothing is inherited
+either, so give `cpus` to a cgroup that has pools below it.
 """
 
 import tempfile
