@@ -32,6 +32,7 @@ _EPOCH = datetime(1970, 1, 1)
 _UTC_EPOCH = _EPOCH.replace(tzinfo=UTC)
 _MAY_BE_GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _AMBIGUOUS = "is ambiguous; write decimals with a point and no thousands separator, as in 1234.5"
+_UNCLOSED = "runs on; look for a quote that is never closed"
 _NUMBER, _LOCAL, _ZONED = "a number", "a date with no time zone", "a date with a time zone"
 
 
@@ -115,9 +116,10 @@ class _Reader:
         width, cpu_column = len(names), names.index("cpu")
         lines: list[int] = []
         rows: list[list[str]] = []
+        next_line = header_line + 1
         try:
             for row in reader:
-                line = header_line + reader.line_num
+                line, next_line = next_line, header_line + reader.line_num + 1
                 usual = len(row) == width and row[cpu_column][:1].isdigit() and row[0][:1] != "#"
                 if not (usual or self._mend(line, row, names)):
                     continue
@@ -127,8 +129,7 @@ class _Reader:
                     yield lines, rows
                     lines, rows = [], []
         except csv.Error as error:
-            line = lines[-1] + 1 if lines else header_line + reader.line_num
-            raise self._error(line, f"{error}; look for a quote that is never closed") from error
+            raise self._error(next_line, f"this row {_UNCLOSED} ({error})") from error
         if rows:
             yield lines, rows
 
@@ -155,7 +156,8 @@ class _Reader:
                     values[text] = parse(text.strip())
                 except ValueError as error:
                     line = lines[columns[name].index(text)]
-                    raise self._error(line, f"{name} {text[:60]!r} {error}") from error
+                    problem = _UNCLOSED if "\n" in text else error
+                    raise self._error(line, f"{name} {text[:60]!r} {problem}") from error
             return np.fromiter(map(values.__getitem__, columns[name]), float)
 
         def numbers(name: str, parse: Callable[[str], float], most: float) -> Floats:
