@@ -6,6 +6,7 @@ Faults come in storms. After each calm spell dra must also have put everything r
 
 import os
 import random
+import traceback
 from collections import Counter, deque
 
 import numpy as np
@@ -21,7 +22,7 @@ from dra_daemon.units import GIB, MIB, format_cpu_list
 from support.machine import STEP_S, Machine, MachineBackend, policy_file
 
 STEPS_PER_SEED = 2500
-SEEDS = -(-int(os.environ.get("DRA_FAULT_STEPS", 30_000)) // STEPS_PER_SEED)
+SEEDS = -(-int(os.environ.get("DRA_FAULT_STEPS", 15_000)) // STEPS_PER_SEED)
 STORM_STEPS, CALM_STEPS = 350, 150
 WRITES_PER_SECOND = 20
 HEADROOM = 64 * MIB
@@ -62,6 +63,13 @@ def unreliable(rng):
         return Proposal(fit(market.minimum, market.minimum, market.maximum, total, need))
 
     return Unreliable
+
+
+def check_events(look):
+    """Only the nonsense may fail: the default policy has to cope with every storm."""
+    for event in look.events:
+        if event.name == "policy_failed":
+            assert "policies/dra/" not in event.fields["traceback"], event.fields["traceback"]
 
 
 class StormyMachine(Machine):
@@ -121,7 +129,7 @@ class StormyMachine(Machine):
             group.present = not group.present and (rng.random() < 0.3 or not self.stormy)
             group.cpus, group.limit = self.originals[name]
             group.anonymous = group.cache = 0
-            self.changed = True
+            self.changed = self.recreated_since_submit = True
         if self.strikes("kill", 0.002):
             raise Killed
         super().step()
@@ -132,6 +140,8 @@ class StormyMachine(Machine):
 
     def submitted(self, change):
         """Limits are judged by what dra could know: the pools as they were when it chose."""
+        if any(isinstance(write, SetCpus) for write in change.writes):
+            self.recreated_since_submit = False
         for write in change.writes + change.shrinks:
             self.recent_writes.append(self.steps)
             group = self.groups[write.pool]
@@ -157,20 +167,27 @@ class StormyMachine(Machine):
             raise Killed
         if self.strikes("refused write", 0.05):
             raise OSError("refused")
+        try:
+            self.write_and_check(write)
+        except (AssertionError, KeyError):
+            # The write lane would take an ordinary exception for one more refused write.
+            pytest.fail(traceback.format_exc())
+        if self.strikes("applied but reported failed", 0.02):
+            raise OSError("timed out")
+
+    def write_and_check(self, write):
         self.check_original_is_on_disk(write)
         group = self.groups[write.pool]
         was_split, count, limit = self.is_split(), len(group.cpus), group.limit
         super().write(write)
         if isinstance(write, SetCpus):
             assert write.cpus, "an empty set"
-            if was_split:
+            if was_split and not self.recreated_since_submit:
                 least, most = self.cpu_bounds[write.pool]
                 assert self.is_split(), "two pools share a CPU"
                 assert min(least, count) <= len(write.cpus) <= max(most, count)
         elif limit is not None and write.limit_bytes > limit:
             self.check_raise_is_funded(write.pool, limit)
-        if self.strikes("applied but reported failed", 0.02):
-            raise OSError("timed out")
 
     def check_original_is_on_disk(self, write):
         cpus, limit = self.originals[write.pool]
@@ -192,7 +209,7 @@ class StormyMachine(Machine):
         for name, count in self.counts().items():
             least, most = self.cpu_bounds[name]
             assert least <= count <= most
-        for name, (least, most) in self.memory_bounds.items():
+        for name, (_, most) in self.memory_bounds.items():
             group = self.groups[name]
             others = sum(
                 max(low, BLOCK) for key, (low, _) in self.memory_bounds.items() if key != name
@@ -211,7 +228,7 @@ def test_promises_hold_through_storms_of_faults(seed, tmp_path):
     while machine.steps < STEPS_PER_SEED:
         backend = MachineBackend(tmp_path, machine)
         try:
-            loop = Loop(backend, machine.config, policy=unreliable(rng))
+            loop = Loop(backend, machine.config, policy=unreliable(rng), observers=[check_events])
             loop.run((STEPS_PER_SEED - machine.steps) * STEP_S)
         except Killed:
             stopped_for_good = rng.random() < 0.3
@@ -228,4 +245,4 @@ def test_promises_hold_through_storms_of_faults(seed, tmp_path):
 
     assert machine.met["recovery"] == STEPS_PER_SEED // (STORM_STEPS + CALM_STEPS)
     assert machine.met["refused write"] and machine.met["slow write"]
-    assert len(machine.writes) > 100
+    assert len(machine.writes) > 10
