@@ -17,8 +17,8 @@ _LOOKAHEAD_S = 0.5
 """Covers a look and a write on a loaded host."""
 _GROWTH_HALF_LIFE_S = 1.0
 _STALL_RATIO = 0.5
-_STALL_RAISE_RATIO = 1.25
-_STALL_RAISE_LASTS_S = 30.0
+_STALL_MARGINS = 4
+_STALL_RAISE_LASTS_S = 10.0
 
 
 class Headroom:
@@ -64,7 +64,9 @@ class Headroom:
             self.stalling &= (memory.used_bytes + margin > limit_bytes) & (
                 (room < 0) | (memory.refault_bytes_per_s > 0)
             )
-            raised = np.maximum(limit_bytes * _STALL_RAISE_RATIO, limit_bytes + margin)
+            # Enough for code and hot files. Whether more cache is worth it is for the policy to
+            # judge: a raise for every stall would feed a thrasher the whole host.
+            raised = unreclaimable + _STALL_MARGINS * margin
             self._stall_bytes = np.where(self.stalling, raised, self._stall_bytes)
             until_s = sample.time_s + _STALL_RAISE_LASTS_S
             self._stall_until_s = np.where(self.stalling, until_s, self._stall_until_s)
