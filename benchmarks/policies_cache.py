@@ -60,8 +60,9 @@ def rule_digest(name: str) -> bytes:
     code = rule.factory if isinstance(rule, Rule) else rule.backlog
     arguments = code.keywords if isinstance(code, partial) else {}
     digest = hashlib.sha256(repr((VERSION, name, arguments)).encode())
-    for part in (code.func if isinstance(code, partial) else code, targets, queues):
-        digest.update(Path(inspect.getfile(part)).read_bytes())
+    model = queues if isinstance(rule, Rule) and rule.starts_at_best_split else CpuQueues.advance
+    for part in (code.func if isinstance(code, partial) else code, targets, model):
+        digest.update(inspect.getsource(part).encode())
     probe = opening(DEVELOPMENT["dev-drift"].scenario(), PROBE_S)
     for scenario in (probe, late(probe)):
         digest.update(f"{run(scenario, name).cost:.9g}".encode())
