@@ -45,7 +45,8 @@ def recorded_backend(state_dir: Path) -> str | None:
     try:
         stored = _read(state_dir / FILE_NAME)
     except msgspec.DecodeError:
-        return None
+        # Only this backend keeps a second copy, beside the settings themselves.
+        return "systemd" if any(Path("/run/systemd/system.control").glob("*/*.dra")) else None
     return stored.backend if stored else None
 
 

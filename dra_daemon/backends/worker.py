@@ -50,7 +50,7 @@ def one_by_one(apply: Callable[[Write], None]) -> Apply:
             try:
                 apply(write)
             except (OSError, DraError) as error:
-                return Failure(write, _cause(error))
+                return Failure(write, cause_of(error))
         return None
 
     return apply_all
@@ -241,7 +241,7 @@ class Worker:
         try:
             failure = self._apply(writes)
         except Exception as error:
-            failure = Failure(writes[0], _cause(error))
+            failure = Failure(writes[0], cause_of(error))
         if failure:
             self._fail(failure)
 
@@ -270,7 +270,7 @@ class Worker:
             if self._reclaim and not cancelled():
                 self._reclaim(shrink, cancelled)
         except Exception as error:
-            self._fail(Failure(shrink, _cause(error)))
+            self._fail(Failure(shrink, cause_of(error)))
             end()
         else:
             self.run(set_limit)
@@ -279,7 +279,7 @@ class Worker:
 _NO_SIGNALS: Signals = {}
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     if isinstance(error, OSError) and error.strerror and not error.filename:
         return error.strerror
     return str(error) if isinstance(error, OSError | DraError) else repr(error)

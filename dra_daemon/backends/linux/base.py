@@ -12,11 +12,11 @@ from dra_daemon.backends.linux.files import KeptFile, Roots, read_once
 from dra_daemon.backends.linux.pressure import Triggers
 from dra_daemon.backends.linux.reclaim import reclaim
 from dra_daemon.backends.linux.sampler import Sampler, Target
+from dra_daemon.backends.notices import stood_down
 from dra_daemon.backends.undo import UndoRecord
 from dra_daemon.backends.worker import Signals, Worker, one_by_one
 from dra_daemon.config.schema import Config
 from dra_daemon.errors import DraError
-from dra_daemon.events import Event
 from dra_daemon.units import MIB, parse_cpu_list
 
 _REVIEW_GAP_S = 0.9
@@ -156,8 +156,7 @@ class CgroupV2Backend(ABC):
     def _stand_down(self, pool: str, why: str) -> None:
         """Leave a pool to another writer. Safe from any thread."""
         self._stood_down[pool] = why
-        message = f"Leaving {pool} alone: {why}. Restart dra to have it manage the pool again."
-        self._worker.tell(Event("stood_down", message, {"pool": pool, "reason": why}, "warning"))
+        self._worker.tell(stood_down(pool, why))
         self._note_host_change()
 
     def _note_host_change(self) -> None:

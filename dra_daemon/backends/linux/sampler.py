@@ -56,7 +56,7 @@ class Sampler:
         self.vanished = False
         """A target is gone, so the pools need finding again."""
         self.renewed = False
-        """A cgroup came back new, so its triggers need arming again. The caller clears this."""
+        """Cgroups are new, so triggers need arming again. The caller clears this."""
 
     def watch(
         self,
@@ -65,31 +65,33 @@ class Sampler:
         now_s: float,
         tops: Sequence[Path] | None = None,
     ) -> None:
-        """`other` is whatever runs in `tops`, less the targets inside them."""
-        folders = [target.folder for target in targets] + list(tops or ())
-        depth = len(self._roots.mount.parts)
-        allow_descriptors(512 + sum(7 + 3 * (len(folder.parts) - depth) for folder in folders))
-        for folder in self._open.keys() - set(folders):
-            self._open.pop(folder).close()
-        for folder in folders:
-            if folder in self._open:
-                self._open[folder].cpu_time_us()
-            else:
-                self._open[folder] = Cgroup(self._roots.mount, folder)
         self._targets, self._cpus, self._live_cpus = targets, cpus, []
+        self.watch_other(tops)
+        for cgroup in self._open.values():
+            cgroup.cpu_time_us()
         self._pools = [self._open[target.folder] for target in targets]
         self._gauges = {
             row: self._pools[row].memory for row, target in enumerate(targets) if target.memory
         }
-        inside: dict[str, list[int]] = {}
-        for row, target in enumerate(targets):
-            inside.setdefault("".join(target.folder.parts[depth : depth + 1]), []).append(row)
-        self._tops = None
-        if tops is not None:
-            self._tops = [(self._open[top], inside.get(top.name, [])) for top in tops]
         self._run_delay.waited_s()
         self._time_s, self.vanished = now_s, False
         self.host_memory_bytes = self._memory.host().total_bytes
+
+    def watch_other(self, tops: Sequence[Path] | None) -> None:
+        """`other` is whatever runs in these top-level cgroups, less the targets inside them."""
+        folders = {*(target.folder for target in self._targets), *(tops or ())}
+        depth = len(self._roots.mount.parts)
+        allow_descriptors(512 + sum(7 + 3 * (len(folder.parts) - depth) for folder in folders))
+        for folder in self._open.keys() - folders:
+            self._open.pop(folder).close()
+        for folder in folders - self._open.keys():
+            self._open[folder] = Cgroup(self._roots.mount, folder)
+        inside: dict[str, list[int]] = {}
+        for row, target in enumerate(self._targets):
+            inside.setdefault("".join(target.folder.parts[depth : depth + 1]), []).append(row)
+        self._tops, self.renewed = None, True
+        if tops is not None:
+            self._tops = [(self._open[top], inside.get(top.name, [])) for top in tops]
 
     def read_holdings(self, other_cpus: frozenset[int] = frozenset()) -> bool:
         """Read the settings back, and say whether `holdings` has changed."""

@@ -1,0 +1,199 @@
+"""The systemd backend: which units dra may write to, and keeping up as they come and go."""
+
+import select
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from dra_daemon.backends.interface import Holdings, Host, PoolFacts, Wake, Write
+from dra_daemon.backends.linux.base import CgroupV2Backend
+from dra_daemon.backends.linux.files import Roots, limit_bytes, read_once
+from dra_daemon.backends.linux.host import describe_host, memory_ceiling_bytes, missing_measurements
+from dra_daemon.backends.linux.sampler import Target
+from dra_daemon.backends.systemd.bus import BusError
+from dra_daemon.backends.systemd.claims import Claims, original_value
+from dra_daemon.backends.systemd.other import Other
+from dra_daemon.backends.systemd.setting import Setting
+from dra_daemon.backends.systemd.steward import Plan, Steward
+from dra_daemon.backends.systemd.tree import Doorbell, Layout, running_units, survey
+from dra_daemon.backends.systemd.units import Place, check, clashes, locate
+from dra_daemon.config.schema import OTHER, Config
+from dra_daemon.errors import PolicyKeyError
+from dra_daemon.events import Event
+
+_ATTACH_PATIENCE_S = 8.0
+"""Well inside the watchdog's period. What is unfinished by then goes on in the background."""
+_RESTORE_PATIENCE_S = 15.0
+_SURVEY_GAP_S = 10.0
+
+
+class SystemdBackend(CgroupV2Backend):
+    name = "systemd"
+
+    def __init__(self, state_dir: Path, roots: Roots | None = None) -> None:
+        super().__init__(state_dir, roots)
+        self._known: dict[str, Place] = {}
+        self._missing: frozenset[str] = frozenset()
+        self._doorbell = Doorbell()
+        if self._doorbell.descriptor >= 0:
+            self._own_signals = {self._doorbell.descriptor: (select.POLLIN, self._on_doorbell)}
+        self._survey_due_s = 0.0
+        self._audited: Holdings | None = None
+
+    def inspect(self, config: Config) -> Host:
+        mount, places = self._roots.mount, self._locate(config, None)
+        check(config, places, mount)
+        plan = Plan.of(config, places)
+        lacks = self._lacks(config, places, survey(mount, plan.units, plan.around_units))
+        return describe_host(self._roots, self._facts(config, places), lacks)
+
+    def attach(self, config: Config) -> Host:
+        steward, places = self._steward, self._locate(config, self._known)
+        self._known = {config.pools[name].unit or "": place for name, place in places.items()}
+        for name, problem in clashes(places).items():
+            del places[name]
+            self._worker.tell(Event("pool_skipped", problem, {"pool": name}, "error"))
+        steward.plan, self._audited = Plan.of(config, places), None
+        self._missing = frozenset(place.unit for place in places.values() if not place.folder)
+        layout = self._survey()
+        host = describe_host(self._roots, (), self._lacks(config, places, layout))
+        steward.other.shared = frozenset(cpu.id for cpu in host.cpus)
+        if steward.claims.notes:
+            take_up = partial(steward.take_up, places.keys() - self._folders.keys())
+            with suppress(TimeoutError):
+                self._worker.finish(take_up, _ATTACH_PATIENCE_S)
+        host = replace(host, pools=self._facts(config, places))
+        targets = [
+            Target(name, place.folder, config.pools[name].memory is not None)
+            for name, place in places.items()
+            if place.folder
+        ]
+        self._watch(host, targets, self._tops(layout))
+        return host
+
+    def restore(self, keep_cpus: bool = False) -> None:
+        self._worker.cancel()
+        give_up_s = time.monotonic() + _RESTORE_PATIENCE_S
+        while True:
+            try:
+                return self._worker.finish(partial(self._steward.restore, keep_cpus))
+            except BusError:
+                if time.monotonic() > give_up_s:
+                    raise
+                time.sleep(0.25)
+
+    def close(self) -> None:
+        super().close()
+        self._doorbell.close()
+        if "_steward" in vars(self):
+            self._steward.other.close()
+            self._steward.claims.close()
+
+    @cached_property
+    def _steward(self) -> Steward:
+        claims = Claims(self._undo, self._state_dir, self._roots)
+        other = Other(claims, self._roots, self._worker.tell)
+        return Steward(
+            claims, other, self._roots.mount, self._worker, self._stand_down, self._note_host_change
+        )
+
+    def _apply(self, write: Write) -> None:
+        self._steward.apply(write)
+
+    def _other_cpus(self) -> frozenset[int]:
+        return self._steward.other.read()
+
+    def _review(self, holdings_changed: bool) -> None:
+        steward, holdings = self._steward, self._sampler.holdings
+        self._look_for_missing()
+        if time.monotonic() >= self._survey_due_s:
+            self._follow_arrivals()
+        if self._worker.writing:
+            return
+        if steward.needs_tending():
+            steward.tend_soon()
+            self._audited = None
+        if holdings is not self._audited:
+            self._audited = holdings
+            rows = zip(self._folders, holdings.cpus, holdings.memory_limit_bytes, strict=False)
+            if drifted := [row[0] for row in rows if steward.has_drifted(*row)]:
+                # The loop must not write over a value before it is known whose it is.
+                self._worker.run(partial(steward.audit, drifted), writing=True)
+
+    def _locate(self, config: Config, known: Mapping[str, Place] | None) -> dict[str, Place]:
+        mount = self._roots.mount
+        if not (mount / "cgroup.controllers").exists() or not (mount / "init.scope").is_dir():
+            raise PolicyKeyError(
+                ("pools",),
+                "`unit` needs a host that runs systemd on cgroup v2, and this is not one. Boot "
+                "with systemd.unified_cgroup_hierarchy=1, or name each pool's `cgroup` instead.",
+            )
+        if b"cpuset" not in read_once(mount / "cgroup.controllers"):
+            for name, pool in config.pools.items():
+                if pool.cpus:
+                    problem = "this host has no cpuset controller. Enable it, or set `cpus: off`."
+                    raise PolicyKeyError(("pools", name), problem)
+        return locate(config, mount, known)
+
+    def _facts(self, config: Config, places: Mapping[str, Place]) -> tuple[PoolFacts, ...]:
+        def facts(name: str, unit: str, folder: Path) -> PoolFacts:
+            ceiling, stood_down = None, self._stood_down.get(name)
+            if config.pools[name].memory:
+                high = original_value(Setting(unit, "memory"), folder) or ""
+                ceiling = memory_ceiling_bytes(folder, limit_bytes(high.encode()))
+            return PoolFacts(name, memory_ceiling_bytes=ceiling, stood_down=stood_down)
+
+        running = (facts(name, at.unit, at.folder) for name, at in places.items() if at.folder)
+        return (*running, PoolFacts(OTHER))
+
+    def _lacks(
+        self, config: Config, places: Mapping[str, Place], layout: Layout
+    ) -> tuple[str, ...]:
+        mount = self._roots.mount
+        stopped = (
+            f"{place.unit} is not running. dra manages {name} once it starts."
+            for name, place in places.items()
+            if not (place.folder or config.pools[name].optional)
+        )
+        foreign = (
+            f"The cgroup /{folder.relative_to(mount)} is no systemd unit, so its tasks can run on "
+            "the pools' CPUs. Switch whatever made it to the systemd cgroup driver."
+            for folder in layout.foreign
+        )
+        return (*missing_measurements(self._roots, mount / "init.scope"), *stopped, *foreign)
+
+    def _survey(self) -> Layout:
+        mount, plan, other = self._roots.mount, self._steward.plan, self._steward.other
+        self._doorbell.silence()
+        watching = self._doorbell.watch((mount, *other.layout.ancestors))
+        layout = survey(mount, plan.units, plan.around_units)
+        # Until every level is watched, each review surveys again.
+        watching &= layout.ancestors == other.layout.ancestors
+        self._survey_due_s = time.monotonic() + _SURVEY_GAP_S * watching
+        other.follow(layout)
+        return layout
+
+    def _tops(self, layout: Layout) -> list[Path]:
+        folders = (*layout.ancestors, *layout.siblings, *layout.foreign)
+        return [folder for folder in folders if folder.parent == self._roots.mount]
+
+    def _follow_arrivals(self, doorbell_rang: bool = False) -> None:
+        before, layout = self._steward.other.layout, self._survey()
+        if self._tops(layout) != self._tops(before):
+            self._sampler.watch_other(self._tops(layout))
+        # A unit may have come back under its old name.
+        if doorbell_rang or layout != before:
+            self._steward.tend_soon()
+
+    def _on_doorbell(self, _happened: int) -> Wake | None:
+        self._follow_arrivals(doorbell_rang=True)
+        self._look_for_missing()
+        return None
+
+    def _look_for_missing(self) -> None:
+        if self._missing and not self._missing.isdisjoint(running_units(self._roots.mount)):
+            self._note_host_change()

@@ -1,0 +1,261 @@
+"""The unit properties that dra has taken over: writing them, and giving them back."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from enum import Enum, auto
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from dra_daemon.backends.linux.files import Roots, read_once
+from dra_daemon.backends.systemd.bus import Bus, manager_call
+from dra_daemon.backends.systemd.setting import UNLIMITED, Note, Setting, all_notes, stamp
+from dra_daemon.backends.systemd.tree import running_units
+from dra_daemon.backends.undo import Original, UndoRecord
+from dra_daemon.errors import DraError
+
+_TIMEOUT_S = 10.0
+_RELOAD_TIMEOUT_S = 60.0
+_MOST_PENDING = 32
+
+
+class Finding(Enum):
+    INTACT = auto()
+    RELOADED = auto()
+    """A daemon-reload has put a unit file's value in place of dra's."""
+    TAKEN = auto()
+    """Somebody else has set it, and it is theirs now."""
+
+
+class Claims:
+    """Belongs to the write lane. Other threads may look single entries up in `notes`."""
+
+    def __init__(self, undo: UndoRecord, state_dir: Path, roots: Roots) -> None:
+        self._undo, self._roots, self._state_dir = undo, roots, str(state_dir.resolve())
+        self._bus = Bus(_TIMEOUT_S)
+        self._reload_owed = False
+        self._contested: set[Setting] = set()
+        # Either copy of an original will do, should the other be lost.
+        recorded = [Note(self._state_dir, original) for original in undo.originals.values()]
+        noted = [note for note in all_notes() if note.state_dir == self._state_dir]
+        self.notes = {Setting(*note.original.key): note for note in (*recorded, *noted)}
+
+    def audit(self, setting: Setting, folder: Path | None) -> Finding:
+        """Find out whether the live value is still dra's, and let go of it if it is another's."""
+        note = self.notes.get(setting)
+        if note is None:
+            return Finding.INTACT
+        transient, saved = "transient" in note.original.values, note.original.values.get("drop_in")
+        path = setting.drop_in(transient)
+        if stamp(path) != note.stamp:
+            text = _text(path)
+            if text is None and transient and note.stamp:
+                self._drop([setting])  # The unit has ended; one of the same name starts afresh.
+                return Finding.INTACT
+            if text not in (None, saved) and setting.value_in(text or "") not in note.pending:
+                self._drop([setting])
+                return Finding.TAKEN
+        if setting.persistent_stamp() not in ("", note.original.values["persistent"]):
+            setting.put_back(transient, saved)
+            self._drop([setting])
+            return Finding.TAKEN
+        if folder is None or note.value is None or note.pending:
+            return Finding.INTACT
+        if setting.in_kernel(folder) in (None, note.value):
+            return Finding.INTACT
+        return self._explain_drift(setting, folder, note)
+
+    def write(self, wanted: Mapping[Setting, tuple[Path, str]]) -> dict[Setting, str]:
+        """Set each, given its cgroup and value. Returns why, for those that did not take."""
+        failed = self._claim({setting: folder for setting, (folder, _) in wanted.items()})
+        sending = {setting: entry for setting, entry in wanted.items() if setting not in failed}
+        for setting, (folder, value) in sending.items():
+            self._announce(setting, value)
+            _raise_at_once(setting, folder, value)
+            if setting.resource == "cpu" and self._needs_pin(setting):
+                setting.pin(value)
+        replies = self._bus.call([s.set_call(value) for s, (_, value) in sending.items()])
+        for (setting, (folder, value)), reply in zip(sending.items(), replies, strict=True):
+            if reply.refusal:
+                failed[setting] = reply.refusal
+            # systemd answers with success even when the kernel has refused.
+            elif (live := setting.in_kernel(folder)) != value:
+                failed[setting] = f"{setting.name}={value} was set, but the kernel shows {live!r}"
+            else:
+                self._confirm(setting, value)
+        return failed
+
+    def release(self, wanted: Callable[[Setting], bool], reload: bool = True) -> None:
+        """Put back the originals of the settings that `wanted` picks, memory limits first."""
+        running = running_units(self._roots.mount) if self.notes else {}
+        problems = []
+        for resource in ("memory", "cpu"):
+            chosen = [s for s in self.notes if s.resource == resource and wanted(s)]
+            for setting in chosen:
+                self.audit(setting, self._folder(setting, running))
+            problems += self._restore([s for s in chosen if s in self.notes], running)
+        self._undo.forget(())  # Deletes a record that only an earlier boot had use for.
+        if reload and self._reload_owed:
+            # Only now does systemd notice the deleted drop-ins, and reread the administrator's.
+            self._bus.call([manager_call("Reload")], _RELOAD_TIMEOUT_S)
+            self._reload_owed = False
+        if problems:
+            raise DraError("; ".join(problems))
+
+    def forget_ended(self) -> None:
+        """Scopes and transient services take their settings with them when they end."""
+        notes = self.notes.items()
+        self._drop(
+            [s for s, n in notes if "transient" in n.original.values and not s.is_transient()]
+        )
+
+    def every_cpu(self) -> str:
+        return read_once(self._roots.sysfs / "devices/system/cpu/possible").decode().strip()
+
+    def close(self) -> None:
+        self._bus.close()
+
+    def _claim(self, folders: Mapping[Setting, Path]) -> dict[Setting, str]:
+        """Make sure that each original is on disk. Returns those that systemd would not show."""
+        new = [setting for setting in folders if setting not in self.notes]
+        failed, originals = {}, {}
+        for setting, reply in zip(new, self._bus.call([s.get_call() for s in new]), strict=True):
+            if reply.refusal:
+                failed[setting] = reply.refusal
+            else:
+                cgroup = folders[setting].relative_to(self._roots.mount)
+                originals[setting] = _original(setting, setting.from_bus(reply.value), cgroup)
+        known = [self.notes[setting].original for setting in folders if setting in self.notes]
+        self._undo.remember([*known, *originals.values()])
+        for setting, original in originals.items():
+            self.notes[setting] = Note(self._state_dir, original)
+            if "drop_in" in original.values:
+                setting.keep_copy(original.values["drop_in"])
+        return failed
+
+    def _announce(self, setting: Setting, *values: str) -> None:
+        """Note what is about to be sent, so that after a crash it is known for dra's own."""
+        note = self.notes[setting]
+        pending = tuple(dict.fromkeys((*values, *note.pending)))[:_MOST_PENDING]
+        self._keep(setting, replace(note, pending=pending))
+
+    def _confirm(self, setting: Setting, value: str) -> None:
+        note = self.notes[setting]
+        written = stamp(setting.drop_in("transient" in note.original.values))
+        self._keep(setting, replace(note, value=value, stamp=written, pending=()))
+
+    def _keep(self, setting: Setting, note: Note) -> None:
+        setting.write_note(note)
+        self.notes[setting] = note
+
+    def _needs_pin(self, setting: Setting) -> bool:
+        """Only where it must: systemctl warns about a new drop-in until the next daemon-reload."""
+        original = self.notes[setting].original.values["value"]
+        return bool(original) or setting in self._contested or setting.is_pinned()
+
+    def _explain_drift(self, setting: Setting, folder: Path, note: Note) -> Finding:
+        (reply,) = self._bus.call([setting.get_call()])
+        # By now systemd has finished whatever it was doing to the unit.
+        live = setting.in_kernel(folder)
+        if reply.refusal or live in (None, note.value):
+            return Finding.INTACT
+        if stamp(setting.drop_in("transient" in note.original.values)) != note.stamp or (
+            setting.persistent_stamp() != note.original.values["persistent"]
+        ):
+            self._keep(setting, replace(note, value=None))
+            return self.audit(setting, folder)
+        loaded = setting.from_bus(reply.value)
+        if loaded == note.value:
+            # Written behind systemd's back. Unless systemd is told, it will write dra's again.
+            self._bus.call([setting.set_call(live or "")])
+            self._drop([setting])
+            return Finding.TAKEN
+        original = note.original
+        if setting.resource == "memory":
+            original = replace(original, values=original.values | {"value": loaded})
+            with suppress(OSError):  # Should the old value be restored, the reload corrects it.
+                self._undo.revise([original])
+        else:
+            self._contested.add(setting)
+        self._keep(setting, replace(note, original=original, value=None))
+        return Finding.RELOADED
+
+    def _restore(self, settings: list[Setting], running: Mapping[str, Path]) -> list[str]:
+        calls = []
+        for setting in settings:
+            # A unit that is not running takes its values from the files, at the reload.
+            if folder := self._folder(setting, running):
+                values = [self.notes[setting].original.values["value"]]
+                if not values[0]:
+                    # The kernel will not empty the CPU list of a cgroup that has tasks.
+                    values.insert(0, self.every_cpu())
+                with suppress(OSError):  # A full /run must not stop a restore.
+                    self._announce(setting, *values)
+                _raise_at_once(setting, folder, values[0])
+                calls += [(setting, folder, value) for value in values]
+        replies = self._bus.call([setting.set_call(value) for setting, _, value in calls])
+        refused = {
+            setting: f"{setting.name} of {setting.unit}: {reply.refusal}"
+            for (setting, folder, _), reply in zip(calls, replies, strict=True)
+            if reply.refusal and b"populated 1" in read_once(folder / "cgroup.events")
+        }
+        restored = [setting for setting in settings if setting not in refused]
+        for setting in restored:
+            values_by_key = self.notes[setting].original.values
+            setting.put_back("transient" in values_by_key, values_by_key.get("drop_in"))
+        self._drop(restored)
+        return list(refused.values())
+
+    def _folder(self, setting: Setting, running: Mapping[str, Path]) -> Path | None:
+        recorded = self._roots.mount / self.notes[setting].original.values["cgroup"]
+        return running.get(setting.unit) or (recorded if recorded.is_dir() else None)
+
+    def _drop(self, settings: Iterable[Setting]) -> None:
+        dropped = list(settings)
+        for setting in dropped:
+            setting.remove_own_files()
+            self._contested.discard(setting)
+            del self.notes[setting]
+        if dropped:
+            self._reload_owed = True
+            self._undo.forget(dropped)
+
+
+def original_value(setting: Setting, folder: Path) -> str | None:
+    """What the administrator set, whether or not some dra has replaced it since."""
+    inherited = _left_by_dra(setting)
+    return inherited.values["value"] if inherited else setting.in_kernel(folder)
+
+
+def _left_by_dra(setting: Setting) -> Original | None:
+    note = setting.read_note()
+    if note is None:
+        return None
+    path = setting.drop_in("transient" in note.original.values)
+    intact = stamp(path) == note.stamp or bool(note.pending)
+    return note.original if intact else None
+
+
+def _original(setting: Setting, value: str, cgroup: Path) -> Original:
+    if inherited := _left_by_dra(setting):
+        return inherited  # From a dra with another state folder.
+    values = {"value": value, "cgroup": str(cgroup), "persistent": setting.persistent_stamp()}
+    if transient := setting.is_transient():
+        values["transient"] = "yes"
+    if (text := _text(setting.drop_in(transient))) is not None:
+        values["drop_in"] = text
+    return Original(*setting, values)
+
+
+def _raise_at_once(setting: Setting, folder: Path, value: str) -> None:
+    """A pool must not stay frozen because D-Bus is slow. D-Bus may even be in that pool."""
+    if setting.resource == "memory" and float(value) > float(setting.in_kernel(folder) or "inf"):
+        with suppress(OSError):
+            setting.kernel_file(folder).write_text(value.replace(UNLIMITED, "max"))
+
+
+def _text(path: Path) -> str | None:
+    try:
+        return path.read_text()
+    except FileNotFoundError:
+        return None

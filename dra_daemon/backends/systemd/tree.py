@@ -1,0 +1,95 @@
+"""Units as systemd lays them out in the cgroup tree, which can be read without asking it."""
+
+import ctypes
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from dra_daemon.backends.linux.files import read_once
+
+_WORKLOADS = (".slice", ".service", ".scope")
+_MOSTLY_EMPTY = (".mount", ".socket", ".swap")
+_IN_CREATE, _IN_DELETE = 0x100, 0x200
+
+
+class Layout(NamedTuple):
+    """Everything that is not a listed pool."""
+
+    ancestors: tuple[Path, ...] = ()
+    """Slices that hold a pool, outermost first. Narrowing one would narrow the pool."""
+    siblings: tuple[Path, ...] = ()
+    """The units beside the pools and their ancestors. Together they are `other`."""
+    foreign: tuple[Path, ...] = ()
+    """Cgroups in the same places that have tasks, but are no unit."""
+
+
+def unit_of(folder: Path) -> str:
+    """systemd puts `_` before a name that could be taken for a cgroup file, such as cpu.slice."""
+    return folder.name.removeprefix("_")
+
+
+def running_units(mount: Path) -> dict[str, Path]:
+    """Only slices hold the system's units. Below a service, names are somebody else's."""
+    found: dict[str, Path] = {}
+    slices = [mount]
+    while slices:
+        children = _children(slices.pop())
+        found |= {unit_of(child): child for child in children if child.suffix in _WORKLOADS}
+        slices += [child for child in children if child.suffix == ".slice"]
+    return found
+
+
+def slices_around(slice_name: str) -> tuple[str, ...]:
+    """`a-b.slice` gives `a.slice`, then itself."""
+    parts = [part for part in slice_name.removesuffix(".slice").split("-") if part]
+    return tuple("-".join(parts[:depth]) + ".slice" for depth in range(1, len(parts) + 1))
+
+
+def survey(mount: Path, pools: frozenset[str], around_pools: frozenset[str]) -> Layout:
+    levels = [mount]
+    siblings: list[Path] = []
+    foreign: list[Path] = []
+    for level in levels:
+        for child in _children(level):
+            unit = unit_of(child)
+            if unit in pools:
+                continue
+            if unit in around_pools:
+                levels.append(child)
+            elif child.suffix in _WORKLOADS:
+                siblings.append(child)
+            elif b"populated 1" in read_once(child / "cgroup.events"):
+                (siblings if child.suffix in _MOSTLY_EMPTY else foreign).append(child)
+    return Layout(tuple(levels[1:]), tuple(siblings), tuple(foreign))
+
+
+def _children(folder: Path) -> list[Path]:
+    try:
+        with os.scandir(folder) as entries:
+            return [folder / name for name in sorted(e.name for e in entries if e.is_dir())]
+    except FileNotFoundError:
+        return []
+
+
+class Doorbell:
+    """An inotify descriptor, readable once a cgroup comes or goes in a watched folder."""
+
+    def __init__(self) -> None:
+        self._libc = ctypes.CDLL(None)
+        self.descriptor: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def watch(self, folders: Iterable[Path]) -> bool:
+        """False if the host is out of watches."""
+        add, mask = self._libc.inotify_add_watch, _IN_CREATE | _IN_DELETE
+        return all(add(self.descriptor, bytes(folder), mask) >= 0 for folder in folders)
+
+    def silence(self) -> None:
+        with suppress(OSError):
+            os.read(self.descriptor, 65536)
+
+    def close(self) -> None:
+        descriptor, self.descriptor = self.descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)

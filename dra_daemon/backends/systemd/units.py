@@ -1,0 +1,118 @@
+"""Find the unit behind each pool, and say what is wrong with the ones that cannot be pools."""
+
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from dra_daemon.backends.systemd.bus import Bus, BusError, manager_call, property_call
+from dra_daemon.backends.systemd.tree import running_units, slices_around, unit_of
+from dra_daemon.config.schema import OTHER, Config
+from dra_daemon.config.wording import closest, quoted
+from dra_daemon.errors import PolicyKeyError
+
+_TIMEOUT_S = 4.0
+_QUESTIONS = ("Id", "LoadState", "FragmentPath", "DropInPaths", "RequiredBy")
+
+
+class Place(NamedTuple):
+    unit: str
+    """Its real name, where the policy gives an alias."""
+    slices: tuple[str, ...] = ()
+    """Those around it, as far as is known."""
+    folder: Path | None = None
+    """None while it is not running."""
+    fault: str | None = None
+    """Why it cannot be started."""
+
+
+def locate(
+    config: Config, mount: Path, known: Mapping[str, Place] | None = None
+) -> dict[str, Place]:
+    """By pool. Given `known` places, by the policy's unit names, it survives a silent D-Bus."""
+    running = running_units(mount)
+    places = {}
+    with closing(Bus(_TIMEOUT_S)) as bus:
+        silent = False
+        for name, pool in config.pools.items():
+            if pool.unit is None or name == OTHER:
+                raise PolicyKeyError(
+                    ("pools", name),
+                    f"on the systemd backend a pool needs a `unit`, and a name other than {OTHER}.",
+                )
+            place = (known or {}).get(pool.unit) or Place(pool.unit)
+            if place.unit not in running and pool.unit not in (known or ()) and not silent:
+                try:
+                    place = _ask(bus, pool.unit)
+                except BusError:
+                    if known is None:
+                        raise
+                    silent = True
+            if folder := running.get(place.unit):
+                slices = tuple(
+                    unit_of(Path(part)) for part in folder.parent.relative_to(mount).parts
+                )
+                place = Place(place.unit, slices, folder)
+            else:
+                place = place._replace(folder=None)
+            places[name] = place
+    return places
+
+
+def clashes(places: Mapping[str, Place]) -> dict[str, str]:
+    """Pools that repeat another or lie inside one, each with the problem and its fix."""
+    owners: dict[str, str] = {}
+    problems = {}
+    for name, place in places.items():
+        if (first := owners.setdefault(place.unit, name)) != name:
+            problems[name] = f"{place.unit} is already the pool {first}. Remove one of the two."
+    for name, place in places.items():
+        for outer in owners.keys() & set(place.slices):
+            problems[name] = (
+                f"{place.unit} runs inside {outer}, which is the pool {owners[outer]}. "
+                "Remove one of the two, or give the unit another Slice=."
+            )
+    return problems
+
+
+def check(config: Config, places: Mapping[str, Place], mount: Path) -> None:
+    for name, place in places.items():
+        pool = config.pools[name]
+        if place.fault and not pool.optional:
+            match = closest(place.unit, _unit_names(mount) - {place.unit})
+            fix = f"Did you mean {quoted(match)}?" if match else "See `systemctl list-units`."
+            raise PolicyKeyError(
+                ("pools", name, "unit"),
+                f"{place.unit} {place.fault}. {fix} If it comes later, add `optional: true`.",
+            )
+        if pool.memory and place.folder and not (place.folder / "memory.current").exists():
+            raise PolicyKeyError(
+                ("pools", name, "memory"),
+                f"the kernel does not count {place.unit}'s memory. Run `systemctl set-property "
+                f"{place.unit} MemoryAccounting=yes`, and boot without cgroup_disable=memory.",
+            )
+    for name, problem in clashes(places).items():
+        raise PolicyKeyError(("pools", name, "unit"), problem)
+
+
+def _ask(bus: Bus, unit: str) -> Place:
+    calls = [property_call(unit, question, of_type=False) for question in _QUESTIONS]
+    replies = bus.call([*calls, property_call(unit, "Slice")])
+    real_name, state, fragment, drop_ins, required_by, parent = (reply.value for reply in replies)
+    # Any slice name loads, so a slice exists only if a file describes it or a unit runs in it.
+    described = fragment or required_by or any(f"/{unit}.d/" in path for path in drop_ins or ())
+    fault = None
+    if state in (None, "not-found") or not described:
+        fault = "does not exist"
+    elif state != "loaded":
+        fault = f"cannot be started: systemd says {quoted(state)}"
+    return Place(real_name or unit, slices_around(parent or "-.slice"), None, fault)
+
+
+def _unit_names(mount: Path) -> set[str]:
+    names = set(running_units(mount))
+    with closing(Bus(_TIMEOUT_S)) as bus, suppress(BusError):
+        patterns = ["*.slice", "*.service"]
+        (files,) = bus.call([manager_call("ListUnitFilesByPatterns", "asas", [], patterns)])
+        names |= {Path(path).name for path, _ in files.value or ()}
+    return names
