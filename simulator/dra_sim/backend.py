@@ -50,6 +50,8 @@ class SimulatedBackend:
     ) -> None:
         self.step, self._first_sample_s = 0, first_sample_s
         self._scenario, self._faults, self._on_write = scenario, faults, on_write
+        # Under `dra run` nobody reads a timeline, and the daemon's memory must stay flat.
+        self._keeps_timeline = scenario is not None
         self._started = self._interrupted = self._host_changed = False
         self._agenda: list[tuple[float, Callable[[], object]]] = []
         self._stretches: list[Stretch] = []
@@ -206,7 +208,9 @@ class SimulatedBackend:
         self.model = model = self._scenario.model()
         self._simulation = simulation = simulation_of(config)
         self._layout = layout = Layout(config, model)
-        self.ledger = Ledger(config, model, layout.cpu.unit_size, layout.block_bytes)
+        self.ledger = Ledger(
+            config, model, layout.cpu.unit_size, layout.block_bytes, self._keeps_timeline
+        )
         hindsight = config.policy == "static" or model.slots
         first = layout.first_holdings(self.ledger.prices if hindsight else None)
         self._settings = Settings(model, first, simulation.move_delay, self._faults, self._wrote)

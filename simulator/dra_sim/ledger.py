@@ -1,5 +1,6 @@
 """The score of one run: weighted waiting, plus the cost of every unit moved."""
 
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
@@ -44,11 +45,16 @@ class Ledger:
     """Its totals cover the steps after warm-up, and the moves that apply from one of them."""
 
     def __init__(
-        self, config: Config, model: WorkloadModel, cpus_per_unit: int, block_bytes: int
+        self,
+        config: Config,
+        model: WorkloadModel,
+        cpus_per_unit: int,
+        block_bytes: int,
+        timeline: bool = True,
     ) -> None:
         self.first_step = warmup_steps(config, model)
         self.prices = prices_of(config, model)
-        self.allocations: list[Allocation] = []
+        self.allocations: deque[Allocation] = deque(maxlen=None if timeline else 0)
         self.looks = self.writes = 0
         self._unit_sizes = cpus_per_unit, block_bytes
         own = [config.pool(name).transfer_cost for name in model.pools]
@@ -60,7 +66,8 @@ class Ledger:
         self._unscored: list[Floats] = []
         self._step = self._unscored_steps = 0
         self._task_steps = np.zeros(len(model.pools))
-        self._weighted_task_steps = 0.0
+        self._uncharged: list[Allocation] = []
+        self._weighted_task_steps = self._moved_units = self._transfer_cost = 0.0
 
     def add_waiting(self, waiting: Floats) -> None:
         self._unscored.append(waiting)
@@ -69,8 +76,11 @@ class Ledger:
             self._score()
 
     def allocate(self, allocation: Allocation) -> None:
-        if not self.allocations or allocation[1:] != self.allocations[-1][1:]:
+        if not self._uncharged or allocation[1:] != self._uncharged[-1][1:]:
+            self._uncharged.append(allocation)
             self.allocations.append(allocation)
+            if len(self._uncharged) >= BATCH_STEPS:
+                self._charge()
 
     def waiting(self) -> tuple[Floats, float]:
         """Waiting tasks summed over steps: by pool, and weighted over all."""
@@ -79,17 +89,20 @@ class Ledger:
 
     def transfers(self) -> tuple[float, float]:
         """The units that changed hands, each counted once, and what that cost."""
-        steps, *resources = map(np.array, zip(*self.allocations, strict=True))
-        units = cost = 0.0
+        self._charge()
+        return self._moved_units, self._transfer_cost
+
+    def _charge(self) -> None:
+        steps, *resources = map(np.array, zip(*self._uncharged, strict=True))
         for held, size, costs in zip(
             resources, self._unit_sizes, self._transfer_costs, strict=True
         ):
             changes = np.diff(held, axis=0)[steps[1:] >= self.first_step] / size
             # Each unit leaves one pool and enters another, unless it was free or stays so.
             moved = np.abs(changes).sum(axis=1) + np.abs(changes.sum(axis=1))
-            units += moved.sum() / 2
-            cost += np.abs(changes).sum(axis=0) @ costs
-        return float(units), float(cost)
+            self._moved_units += float(moved.sum()) / 2
+            self._transfer_cost += float(np.abs(changes).sum(axis=0) @ costs)
+        del self._uncharged[:-1]
 
     def _score(self) -> None:
         if not self._unscored:

@@ -120,7 +120,7 @@ def result_of(name: str, model: WorkloadModel, ledger: Ledger) -> Result:
         dict(zip(model.pools, (by_pool / steps).tolist(), strict=True)),
         name,
         model.step_s,
-        ledger.allocations,
+        tuple(ledger.allocations),
     )
 
 
@@ -138,7 +138,7 @@ def _run_unpartitioned(scenario: Scenario, name: str, rule: Unpartitioned) -> Re
     ledger = Ledger(scenario.config, model, layout.cpu.unit_size, layout.block_bytes)
     cpus = layout.cpu.total * layout.cpu.unit_size
     ledger.allocate(Allocation(0, (cpus,) * len(model.pools), (0,) * len(model.pools)))
-    for backlog in rule.backlog(model, cpus, ledger.prices):
+    for backlog in rule.backlog(model, layout.cpu, ledger.prices):
         ledger.add_waiting(backlog * model.jobs_per_work)
     return result_of(name, model, ledger)
 

@@ -31,6 +31,9 @@ EPOCH_FROM_S = 1e8
 _EPOCH = datetime(1970, 1, 1)
 _UTC_EPOCH = _EPOCH.replace(tzinfo=UTC)
 _MAY_BE_GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+# A spreadsheet's #N/A, #REF! or ### is a broken value, not a comment.
+_COMMENT = re.compile(r"#(?!(n/a|##+|\S+[!?])$)")
+_SPREADSHEET_DAYS = range(36526, 73051)  # The years 2000 to 2099.
 _AMBIGUOUS = "is ambiguous; write decimals with a point and no thousands separator, as in 1234.5"
 _UNCLOSED = "runs on; look for a quote that is never closed"
 _NUMBER, _LOCAL, _ZONED = "a number", "a date with no time zone", "a date with a time zone"
@@ -136,7 +139,7 @@ class _Reader:
     def _mend(self, line: int, row: list[str], names: list[str]) -> bool:
         """Bring an unusual row to the header's width. False if it holds no data."""
         cells = [cell.strip().casefold() for cell in row]
-        if not any(cells) or cells[0].startswith("#"):
+        if not any(cells) or _COMMENT.match(cells[0]):
             return False
         if [SYNONYMS.get(cell, cell) for cell in cells] == names:  # Exports joined end to end.
             return False
@@ -183,6 +186,8 @@ class _Reader:
 
     def _pool(self, text: str) -> int:
         row = self._rows_by_name.get(text, self._rows_by_name.get(text.casefold()))
+        if not text:
+            raise ValueError("is empty; name a pool, or remove the row if it holds totals or units")
         if row is None:
             listed = ", ".join(self._pools[: self._listed])
             raise ValueError(f"is not in the policy; add it there, or use one of {listed}")
@@ -241,6 +246,11 @@ class _Reader:
         while self._time_form == _NUMBER and first / per_second >= 1000 * EPOCH_FROM_S:
             per_second *= 1000
         offsets_s = (times - first) / per_second
+        if self._time_form == _NUMBER and int(first) in _SPREADSHEET_DAYS:
+            gaps = np.diff(np.unique(times))
+            if len(gaps) and np.median(gaps) < STEP_S / 2:
+                problem = "times look like a spreadsheet's day numbers; export them as ISO 8601"
+                raise self._error(lines[0], problem)
         if offsets_s.max() > MAX_DAYS * 86400:
             raise self._error(
                 lines[times.argmax()],

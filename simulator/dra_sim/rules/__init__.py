@@ -8,7 +8,7 @@ from msgspec import Struct
 from dra_daemon.arrays import Floats
 from dra_daemon.policies.interface import PolicyFactory
 from dra_sim.queues import CpuQueues
-from dra_sim.workload import Prices
+from dra_sim.workload import Bounds, Prices
 
 
 class Rule(Struct, frozen=True):
@@ -29,5 +29,5 @@ class Rule(Struct, frozen=True):
 class Unpartitioned(Struct, frozen=True):
     """A reference in which all pools share all CPUs, so that there is nothing to move."""
 
-    backlog: Callable[[CpuQueues, int, Prices], Iterator[Floats]]
-    """Given the number of CPUs, yields consecutive steps' backlogs."""
+    backlog: Callable[[CpuQueues, Bounds, Prices], Iterator[Floats]]
+    """Yields consecutive steps' backlogs."""

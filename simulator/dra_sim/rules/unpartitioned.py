@@ -8,13 +8,13 @@ import numpy as np
 from dra_daemon.arrays import Floats
 from dra_sim.queues import WINDOW_STEPS, CpuQueues, backlogs
 from dra_sim.rules.targets import EPSILON
-from dra_sim.workload import Prices
+from dra_sim.workload import Bounds, Prices
 
 
-def shared(queues: CpuQueues, cpus: int, prices: Prices) -> Iterator[Floats]:
+def shared(queues: CpuQueues, cpu: Bounds, prices: Prices) -> Iterator[Floats]:
     """`cpu.weight`: busy pools share by weight, and what one leaves goes to the others."""
-    backlog = np.zeros(len(queues.pools))
-    for arrivals, weights in _windows(queues, prices):
+    backlog, cpus = np.zeros(len(queues.pools)), cpu.total * cpu.unit_size
+    for arrivals, weights in _windows(queues, cpu, prices):
         result = np.empty_like(arrivals)
         for step, arriving in enumerate(arrivals):
             offered = backlog + arriving
@@ -29,10 +29,10 @@ def shared(queues: CpuQueues, cpus: int, prices: Prices) -> Iterator[Floats]:
         yield result
 
 
-def bound(queues: CpuQueues, cpus: int, prices: Prices) -> Iterator[Floats]:
+def bound(queues: CpuQueues, cpu: Bounds, prices: Prices) -> Iterator[Floats]:
     """One queue, served in strict order of weight ÷ job length."""
-    backlog = np.zeros(len(queues.pools))
-    for arrivals, weights in _windows(queues, prices):
+    backlog, cpus = np.zeros(len(queues.pools)), cpu.total * cpu.unit_size
+    for arrivals, weights in _windows(queues, cpu, prices):
         result, left = np.empty_like(arrivals), np.full(len(arrivals), float(cpus))
         for pool in np.argsort(-weights * queues.jobs_per_work, kind="stable"):
             capacity = np.minimum(left, queues.usable_cpus[pool])
@@ -43,11 +43,11 @@ def bound(queues: CpuQueues, cpus: int, prices: Prices) -> Iterator[Floats]:
         yield result
 
 
-def _windows(queues: CpuQueues, prices: Prices) -> Iterator[tuple[Floats, Floats]]:
-    """Arrivals, in stretches over which the weights hold."""
+def _windows(queues: CpuQueues, cpu: Bounds, prices: Prices) -> Iterator[tuple[Floats, Floats]]:
+    """Arrivals, in stretches over which the weights hold. Pools with `cpus: off` have none."""
     edges = sorted({*range(0, queues.steps, WINDOW_STEPS), *prices.steps.tolist(), queues.steps})
     for start, stop in pairwise(edges):
         # Warm-up is free, but is scheduled by the first weights that count.
         row = max(int(prices.steps.searchsorted(start, side="right")) - 1, 1)
         weights = prices.weights[min(row, len(prices.weights) - 1)]
-        yield queues.trace.cpu.window(start, stop), np.maximum(weights, EPSILON)
+        yield queues.trace.cpu.window(start, stop) * (cpu.maximum > 0), np.maximum(weights, EPSILON)
