@@ -13,6 +13,7 @@ HERE = Path(__file__).resolve().parent
 PROJECT = HERE.parents[1]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "dra-guest"
 SITE = "opt/dra/lib/python3.11/site-packages"
+TOOLS = ("pytest", "hatchling")
 OFFLINE = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": "/wheels", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
 
 
@@ -69,23 +70,14 @@ def installed():
         copy_source(root / "src")
         variables = OFFLINE | {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin", "HOME": "/root"}
         call("chroot", root, "/src/deploy/install.sh", env=variables)
-        call(
-            "chroot",
-            root,
-            "/opt/dra/bin/python",
-            "-m",
-            "pip",
-            "-q",
-            "install",
-            "pytest",
-            env=variables,
-        )
+        pip = ("/opt/dra/bin/python", "-m", "pip", "-q")
+        call("chroot", root, *pip, "install", *TOOLS, env=variables)
         for path in (root / "src", *(root / SITE).glob("dra[_-]*")):
             shutil.rmtree(path)
         call(HERE / "guest.sh", "image", root, folder / "root.img")
         shutil.rmtree(root)
 
-    parts = [debian.name, downloads.name, (PROJECT / "deploy/install.sh").read_text()]
+    parts = [debian.name, downloads.name, *TOOLS, (PROJECT / "deploy/install.sh").read_text()]
     return _cached("installed", parts, build) / "root.img"
 
 
