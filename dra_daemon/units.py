@@ -1,7 +1,6 @@
 """Sizes and CPU lists as the kernel and operators write them."""
 
 from collections.abc import Iterable
-from itertools import groupby
 
 KIB, MIB, GIB, TIB = (1024**power for power in range(1, 5))
 
@@ -13,9 +12,11 @@ def parse_cpu_list(text: str) -> frozenset[int]:
 
 
 def format_cpu_list(cpus: Iterable[int]) -> str:
-    runs = groupby(enumerate(sorted(cpus)), key=lambda entry: entry[1] - entry[0])
-    spans = ([cpu for _, cpu in run] for _, run in runs)
-    return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+    members = frozenset(cpus)
+    firsts = sorted([cpu for cpu in members if cpu - 1 not in members])
+    lasts = sorted([cpu for cpu in members if cpu + 1 not in members])
+    spans = zip(firsts, lasts, strict=True)
+    return ",".join([f"{first}-{last}" if last > first else str(first) for first, last in spans])
 
 
 def format_size(size_bytes: float) -> str:

@@ -35,6 +35,8 @@ class Mandate(Struct, frozen=True):
     limits: Limits
     roster: Roster
     rescue_memory: bool
+    tell_moves: bool
+    """Wording a move costs as much as deciding it, so runs that nobody reads do without."""
 
 
 class Controller:
@@ -172,6 +174,8 @@ class Controller:
         if not self._announced:
             self._announced = settled
             return [narration.split(roster, self._allocation)] if settled else []
+        if not self.mandate.tell_moves:
+            return []
         return [
             event for trade in trades for event in narration.moves(trade, roster, self._allocation)
         ]

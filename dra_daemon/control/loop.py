@@ -38,10 +38,12 @@ class Loop:
         overrides: Overrides | None = None,
         backlog: Callable[[], Mapping[str, float]] | None = None,
         rescue_memory: bool = True,
+        tell_moves: bool = True,
     ) -> None:
         """`models` is by policy, then pool. `backlog` gives queue lengths and must not block."""
         self._backend, self._factory, self._observers = backend, policy, observers
         self._backlog, self._rescue_memory = backlog, rescue_memory
+        self._tell_moves = tell_moves
         self._models = {name: dict(by_pool) for name, by_pool in (models or {}).items()}
         self._calls: deque[Callable[[], object]] = deque()
         self._budget = WriteBudget()
@@ -179,5 +181,5 @@ class Loop:
             policy = self._policy = Supervisor(config.policy, factory, setup, models)
         observing = policy.follows_host or host.observe_only is not None
         roster = Roster.of(config, host, overrides, observing)
-        mandate = Mandate(config, host, limits, roster, self._rescue_memory)
+        mandate = Mandate(config, host, limits, roster, self._rescue_memory, self._tell_moves)
         return Controller(mandate, policy, self._budget, self.last)
