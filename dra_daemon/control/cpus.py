@@ -77,9 +77,11 @@ class CpuLedger:
         if self._holding_time:
             minimum = np.where(self._hold_until_s > sample.time_s, held, minimum)
         if self._rehearsing:
-            # Work beyond a would-be allocation would have waited.
-            excess = np.maximum(busy - held, 0.0) * self._roster.rehearsed
-            busy, waiting = busy - excess, waiting + excess
+            # Work beyond a would-be allocation would have waited, and waiting work used more.
+            lacking = np.maximum(held - _sizes(sample.holdings.cpus) / per_unit, 0.0)
+            served = np.minimum(busy + np.minimum(waiting, lacking), held)
+            shift = (served - busy) * self._roster.rehearsed
+            busy, waiting = busy + shift, np.maximum(waiting - shift, 0.0)
         return Market(held, minimum, self._maximum, self._bounds.transfer_cost, busy, waiting)
 
     def settle(self, counts: Counts, sample: Sample) -> tuple[SetCpus, ...]:

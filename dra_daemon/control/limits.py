@@ -182,7 +182,7 @@ def _memory_bounds(config: Config, host: Host, pools: list[Pool], pins: list[Pin
         np.array([least for least, _ in ranges], dtype=float),
         np.array([most for _, most in ranges], dtype=float),
         _costs([pool.transfer_cost.memory for pool in pools], config.transfer_cost.memory),
-        config.memory_block or scaled_block_bytes,
+        int(config.memory_block or scaled_block_bytes),
         host.memory_bytes,
         int(config.reserve.memory.of(host.memory_bytes)),
     )

@@ -26,7 +26,7 @@ def host_of(config: Config, model: WorkloadModel) -> Host:
     cores = simulation.cpus // simulation.threads_per_core
     return Host(
         tuple(Cpu(cpu, cpu % cores) for cpu in range(simulation.cpus)),
-        (simulation.memory or 0) if model.memory_levels() else 0,
+        int(simulation.memory or 0) if model.memory_levels() else 0,
         tuple(map(PoolFacts, model.pools)),
         memory_pace_s=model.memory_pace_s,
         slots=model.slots,

@@ -258,3 +258,15 @@ def test_it_waits_quietly_while_no_pool_exists(start):
     machine.groups["web"].present = machine.changed = True
     daemon.run(2)
     assert machine.counts()["web"] == 7
+
+
+def test_a_dry_run_beside_a_fixed_split_settles(start, machine):
+    for name, cpus in {"web": {0, 1}, "batch": {2, 3, 4, 5, 6}, "other": {7}}.items():
+        machine.groups[name].cpus = frozenset(cpus)
+    machine.groups["web"].threads, machine.groups["batch"].threads = 5, 1
+    daemon = start(machine, "dry_run: true" + POOLS)
+    daemon.run(30)
+    moves = len(daemon.named("move"))
+    daemon.run(300)
+    assert len(daemon.loop.last.allocation.cpus[0]) >= 5
+    assert len(daemon.named("move")) <= moves + 1
