@@ -14,19 +14,16 @@ from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import Progress
 
-from dra_daemon.config.wording import closest
 from dra_daemon.control.look import Look
-from dra_daemon.errors import DraError, InputError
+from dra_daemon.errors import DraError
 from dra_sim import demo, output
-from dra_sim.built_ins import built_ins
+from dra_sim.built_ins import SELFISH, built_ins, scenario_named
 from dra_sim.extensions import bundled_files
 from dra_sim.parallel import started
 from dra_sim.rules.table import cpu_peers, rules, variants
 from dra_sim.run import Result, by_policy, run_all, run_variant, variants_of
-from dra_sim.scenario import Scenario, file_scenario
+from dra_sim.scenario import Scenario
 from dra_sim.suite.reported import SUITE
-
-SELFISH = "selfish"
 
 
 class Request(Struct, frozen=True):
@@ -43,20 +40,11 @@ class Request(Struct, frozen=True):
 
 
 def simulate(source: str, traces_dir: Path | None, request: Request) -> None:
-    """A built-in name wins over a file of that name, which `./NAME` reaches."""
     if source == SELFISH:
         _compare_balancers(request)
         return
     request.check_policies()
-    known = built_ins(traces_dir)
-    if source in known:
-        scenario = known[source](request.seed)
-    elif Path(source).exists() or Path(source).suffix:
-        scenario = file_scenario(Path(source), request.seed)
-    else:
-        match = closest(source, [*known, SELFISH])
-        fix = f"did you mean {match}?" if match else "`dra simulate --list` names the built-ins"
-        raise InputError(f"{source!r} is neither a file nor a built-in scenario; {fix}")
+    scenario = scenario_named(source, request.seed, traces_dir)
     if source == demo.DEMO.name and not (request.policies or request.as_json or request.timeline):
         demo.show(scenario)
     elif source in SUITE:

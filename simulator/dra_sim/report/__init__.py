@@ -1,0 +1,1 @@
+"""`dra report`: one HTML page from history or a simulation."""

@@ -1,0 +1,73 @@
+"""A report's story from a run of a scenario."""
+
+import numpy as np
+
+from dra_daemon.arrays import Floats
+from dra_daemon.control.look import Look
+from dra_sim.built_ins import scenario_named
+from dra_sim.queues import CpuQueues
+from dra_sim.report.story import Curve, Move, Outcome, Story
+from dra_sim.rules import Rule
+from dra_sim.rules.table import rules
+from dra_sim.run import prepare, result_of, run_all
+
+
+def story_of_simulation(source: str, seed: int) -> Story:
+    scenario = scenario_named(source, seed)
+    policy = scenario.config.policy
+    rule = rules()[policy]
+    assert isinstance(rule, Rule)
+    times: list[tuple[float, float]] = []
+    rows: list[Floats] = []
+    moves: list[Move] = []
+
+    def record(look: Look) -> None:
+        sample, memory = look.sample, look.sample.memory
+        times.append((sample.time_s, sample.elapsed_s))
+        row = np.full((6, len(look.pools)), np.nan)
+        row[:3] = sample.cpu_busy, sample.cpu_waiting, list(map(len, sample.holdings.cpus))
+        if memory:
+            limits = [limit or np.nan for limit in sample.holdings.memory_limit_bytes]
+            row[3:] = limits, memory.working_set_bytes, memory.waiting
+        rows.append(row)
+        moves.extend(Move(sample.time_s, e.message) for e in look.events if e.name == "move")
+
+    loop, backend = prepare(scenario, rule, [record])
+    loop.run()
+    model, status = backend.model, loop.status()
+    can_share = isinstance(model, CpuQueues) and not model.memory_levels()
+    fixed, *shared = run_all(scenario, ["static", "shared"] if can_share else ["static"])
+    unit_sizes = {"cpu": status.cpus_per_unit, "memory": status.memory_block_bytes}
+    time_s, elapsed_s = np.array(times).reshape(-1, 2).T
+    tables = np.array(rows).reshape(-1, 6, len(model.pools)).transpose(1, 0, 2)
+    return Story(
+        title=scenario.name,
+        note=f"A simulation with seed {seed}; costs leave out the warm-up. {scenario.note}",
+        dated=False,
+        dry_run=False,
+        host_cpus=len(loop.host.cpus),
+        pools=model.pools,
+        weights=np.array([pool.weight for pool in status.pools]),
+        time_s=time_s,
+        elapsed_s=elapsed_s,
+        cpu_busy=tables[0],
+        cpu_waiting=tables[1],
+        cpus=tables[2],
+        memory_limit_bytes=tables[3],
+        memory_working_set_bytes=tables[4],
+        memory_waiting=tables[5],
+        moves=moves,
+        curves=[
+            Curve(
+                value.pool, value.resource, unit_sizes[value.resource], value.curve, value.progress
+            )
+            for value in loop.explain()
+            if value.curve
+        ],
+        dra=Outcome(policy, result_of(policy, model, backend.ledger).cost, "simulated"),
+        present=Outcome("cpu.weight with no split", shared[0].cost, "simulated")
+        if shared
+        else None,
+        fixed=Outcome("the best fixed split", fixed.cost, "simulated"),
+        fixed_cpus=tuple(int(cpus) for cpus in fixed.allocations[0].cpus),
+    )

@@ -1,0 +1,55 @@
+"""What a report is made of, whether it was recorded or simulated."""
+
+from msgspec import Struct
+
+from dra_daemon.arrays import Floats
+from dra_daemon.events import Resource
+
+
+class Outcome(Struct, frozen=True):
+    """Cost per second under one way of running the host."""
+
+    name: str
+    cost: float
+    basis: str
+    """`measured`, `estimated` or `simulated`, or a mix of them."""
+
+
+class Move(Struct, frozen=True):
+    time_s: float
+    message: str
+
+
+class Curve(Struct, frozen=True):
+    pool: str
+    resource: Resource
+    unit_size: int
+    worth: tuple[float, ...]
+    learned_ratio: float
+
+
+class Story(Struct, frozen=True, kw_only=True):
+    """Tables are rows × pools, and NaN where there is no value."""
+
+    title: str
+    note: str
+    dated: bool
+    """Times are wall times, not seconds into a simulation."""
+    dry_run: bool
+    host_cpus: int
+    pools: tuple[str, ...]
+    weights: Floats
+    time_s: Floats
+    elapsed_s: Floats
+    cpu_busy: Floats
+    cpu_waiting: Floats
+    cpus: Floats
+    memory_limit_bytes: Floats
+    memory_working_set_bytes: Floats
+    memory_waiting: Floats
+    moves: list[Move]
+    curves: list[Curve]
+    dra: Outcome
+    present: Outcome | None
+    fixed: Outcome
+    fixed_cpus: tuple[int, ...]

@@ -1,0 +1,150 @@
+"""History recorded by the real daemon, replayed and reported on through the real commands."""
+
+import json
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from dra_daemon.cli import dra
+from dra_daemon.service.history.reader import read_history
+from dra_sim.runnable import Runnable
+
+HOSTILE = '<img src=x onerror="alert(1)">$x^$'
+POLICY = """
+backend: simulated
+dry_run: {dry_run}
+state_dir: state
+runtime_dir: run
+reserve: {{cpus: 0}}
+memory_block: 256MiB
+simulation: {{cpus: 8, memory: 16GiB, trace: demand.csv}}
+pools:
+  web: {{weight: 5, memory: {{}}, workload: {{job: 1s, threads: 7}}}}
+  '{batch}': {{workload: {{job: 1s, threads: 7}}}}
+"""
+
+
+def call(*arguments, exit_code=0):
+    result = CliRunner().invoke(dra, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == exit_code, result.output
+    return result
+
+
+def record(folder, demand, dry_run=True, batch="batch"):
+    """`demand` gives the two pools' CPUs for each ten seconds."""
+    quoted = '"' + batch.replace('"', '""') + '"'
+    rows = [
+        f"{10 * index},{pool},{cpus},{2 << 30}"
+        for index, pair in enumerate(demand)
+        for pool, cpus in zip(("web", quoted), pair, strict=True)
+    ]
+    (folder / "demand.csv").write_text("\n".join(["time,pool,cpu,memory", *rows]))
+    policy = folder / "dra.yaml"
+    policy.write_text(POLICY.format(dry_run=dry_run, batch=batch))
+    call("run", "--config", policy)
+    return policy
+
+
+TAKING_TURNS = [(5, 0.5), (5, 0.5), (0.5, 0.5), (0.5, 5), (0.5, 5), (0.5, 0.5)] * 3
+STEADY = [(2, 2)] * 8
+
+
+@pytest.fixture(scope="module")
+def taking_turns(tmp_path_factory):
+    return record(tmp_path_factory.mktemp("turns"), TAKING_TURNS)
+
+
+def findings(*arguments):
+    return json.loads(call("report", "--json", *arguments).stdout)
+
+
+def test_runnable_tasks_give_back_the_recorded_waiting_on_the_recorded_split(taking_turns):
+    recording = read_history(taking_turns.parent / "state")
+    waiting = Runnable.of(recording).waiting_on(recording.live_cpus)
+    assert recording.cpu_waiting.max() > 2
+    np.testing.assert_allclose(waiting, recording.cpu_waiting, atol=1e-4)
+
+
+def test_a_dry_run_on_a_split_that_strands_cpus_shows_a_gain(taking_turns):
+    found = findings("--config", taking_turns)
+    ours, present, fixed = found["outcomes"]
+    assert found["helps"]
+    assert (ours["basis"], present["basis"]) == ("estimated", "measured")
+    assert ours["cost"] < fixed["cost"] / 2 <= present["cost"] / 2
+    assert "less than the present set-up" in found["verdict"]
+    web = found["pools"][0]
+    assert web["suggested_min_cpus"] <= 2 < 5 <= web["suggested_max_cpus"]
+    assert web["suggested_min_memory_bytes"] == 2 << 30
+
+
+def test_it_says_when_dra_would_not_help(tmp_path):
+    found = findings("--config", record(tmp_path, STEADY))
+    assert not found["helps"]
+    assert found["verdict"].startswith("dra would not help here")
+
+
+def test_a_live_host_is_measured(tmp_path):
+    found = findings("--config", record(tmp_path, TAKING_TURNS[:7], dry_run=False))
+    assert [one["basis"] for one in found["outcomes"]] == ["measured", "estimated", "estimated"]
+    assert found["moves"] > 0
+
+
+def test_last_narrows_the_span(taking_turns):
+    assert findings("--config", taking_turns, "--last", "30s")["duration_s"] == pytest.approx(
+        30, abs=2
+    )
+
+
+def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
+    class Reader(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            tags.append((tag, dict(attributes)))
+
+        def handle_data(self, data):
+            texts.append(data)
+
+    tags, texts = [], []
+    scenario = tmp_path / f"{HOSTILE}.yaml"
+    scenario.write_text(record(tmp_path, TAKING_TURNS[:5]).read_text())
+    call("report", scenario, "--output", tmp_path / "page.html")
+    Reader().feed((tmp_path / "page.html").read_text())
+    assert f"dra report: {HOSTILE}" in texts
+    sources = [attributes["src"] for tag, attributes in tags if "src" in attributes]
+    assert len(sources) == 3
+    assert all(source.startswith("data:image/svg+xml") for source in sources)
+    assert not [tag for tag, attributes in tags if "href" in attributes or "onerror" in attributes]
+
+
+def test_one_row_of_history_makes_a_page(tmp_path):
+    policy = record(tmp_path, STEADY[:2])
+    call("report", "--config", policy, "--last", "100ms", "--output", tmp_path / "page.html")
+    assert "under ten minutes" in (tmp_path / "page.html").read_text()
+
+
+def test_without_history_it_says_how_to_get_some(tmp_path):
+    (tmp_path / "dra.yaml").write_text("state_dir: state\npools: {web: {unit: web.slice}}")
+    for command in (["report"], ["simulate", "--recorded"]):
+        result = call(*command, "--config", tmp_path / "dra.yaml", exit_code=1)
+        assert "records it while it runs" in result.stderr
+
+
+def test_the_page_never_replaces_another_kind_of_file(taking_turns):
+    before = taking_turns.read_text()
+    call("report", "--config", taking_turns, "--output", taking_turns, exit_code=2)
+    assert taking_turns.read_text() == before
+
+
+def test_a_replay_tries_an_edit_and_a_smaller_host(taking_turns):
+    def costs(old, new):
+        candidate = taking_turns.with_name("candidate.yaml")
+        candidate.write_text(taking_turns.read_text().replace(old, new))
+        output = call("simulate", "--recorded", "--config", candidate, "--json").stdout
+        assert "estimates" in output
+        return {row["policy"]: row["cost"] for row in json.loads(output)["results"]}
+
+    as_is = costs("", "")
+    assert as_is["dra"] < as_is["static"] / 2
+    assert costs("cpus: 8", "cpus: 4")["dra"] > 2 * as_is["dra"]
+    assert costs("weight: 5", "weight: 5, cpus: {max: 2}")["dra"] > 2 * as_is["dra"]
