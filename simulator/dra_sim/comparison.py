@@ -118,7 +118,7 @@ def _run_with_progress(
     def note(index: int, look: Look) -> None:
         reached_s[index] = look.sample.time_s
 
-    jobs = [partial(run_variant, scenario, n, [partial(note, i)]) for i, n in enumerate(names)]
+    jobs = [partial(run_variant, scenario, n, (), [partial(note, i)]) for i, n in enumerate(names)]
     with started(jobs) as futures, Progress(console=console, transient=True) as progress:
         bar = progress.add_task("Simulating", total=duration_s * len(names))
         while wait(futures, timeout=0.1).not_done:

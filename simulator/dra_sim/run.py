@@ -82,23 +82,29 @@ def cheapest(policy: str, results: Sequence[Result]) -> Result:
     return replace(min(results, key=lambda result: result.cost), policy=policy)
 
 
-def run_variant(scenario: Scenario, name: str, observers: Observers = ()) -> Result:
+def run_variant(
+    scenario: Scenario, name: str, observers: Observers = (), progress: Observers = ()
+) -> Result:
     rule = rules()[name]
     if isinstance(rule, Unpartitioned):
         return _run_unpartitioned(scenario, name, rule)
-    return _run_rule(scenario, name, rule, observers)
+    return _run_rule(scenario, name, rule, observers, progress)
 
 
 def prepare(
-    scenario: Scenario, rule: Rule, observers: Observers = ()
+    scenario: Scenario, rule: Rule, observers: Observers = (), progress: Observers = ()
 ) -> tuple[Loop, SimulatedBackend]:
-    """For callers that want the loop itself. After `loop.run()`, `result_of` scores it."""
+    """For callers that want the loop itself. After `loop.run()`, `result_of` scores it.
+
+    `progress` observers do without move events, whose wording takes a third of a run's time.
+    """
     backend = SimulatedBackend(scenario=scenario, first_sample_s=1.0 if rule.slow else 0.0)
     loop = Loop(
         backend,
         _config_for(scenario, rule),
         policy=rule.factory,
-        observers=[_stop_on_failure, *observers],
+        observers=[_stop_on_failure, *observers, *progress],
+        tell_moves=bool(observers),
         rescue_memory=rule.kind == "own",
     )
     return loop, backend
@@ -124,8 +130,10 @@ def result_of(name: str, model: WorkloadModel, ledger: Ledger) -> Result:
     )
 
 
-def _run_rule(scenario: Scenario, name: str, rule: Rule, observers: Observers) -> Result:
-    loop, backend = prepare(scenario, rule, observers)
+def _run_rule(
+    scenario: Scenario, name: str, rule: Rule, observers: Observers, progress: Observers = ()
+) -> Result:
+    loop, backend = prepare(scenario, rule, observers, progress)
     loop.run()
     return result_of(name, backend.model, backend.ledger)
 
