@@ -37,10 +37,13 @@ class Placer:
         if strict:
             self._check()
 
-    def place(self, owned: Sequence[frozenset[int]], counts: Sequence[int]) -> list[frozenset[int]]:
+    def place(
+        self, owned: Sequence[frozenset[int]], counts: Sequence[int], may_swap: Sequence[int] = ()
+    ) -> list[frozenset[int]]:
         """Bring each pool to its count. A pool only loses or only gains.
 
-        Where `numa_nodes` or pinned CPUs rule a move out, the unit stays with its donor.
+        Where `numa_nodes` rules a move out, a pool in `may_swap` takes the donor's unit and hands
+        over one of its own. Failing that, the unit stays with its donor.
         """
         placed = list(owned)
         donors = [pool for pool, units in enumerate(owned) if len(units) > counts[pool]]
@@ -59,7 +62,10 @@ class Placer:
         receivers.sort(key=lambda p: (self.unit_caps[p], counts[p] > self._least[p], -counts[p]))
         unmet = 0
         for pool in receivers:
-            while len(placed[pool]) < wanted[pool] and self._receive(placed, wanted, donors, pool):
+            while len(placed[pool]) < wanted[pool] and (
+                self._receive(placed, wanted, donors, pool)
+                or any(self._swap(placed, wanted, donors, pool, via) for via in may_swap)
+            ):
                 pass
             unmet += max(0, wanted[pool] - len(placed[pool]))
 
@@ -104,6 +110,24 @@ class Placer:
         batch = self._pick(offered, count, from_top=donor != free)
         placed[donor] = placed[donor].difference(batch)
         placed[pool] = held.union(batch)
+        return True
+
+    def _swap(
+        self,
+        placed: list[frozenset[int]],
+        wanted: list[int],
+        donors: list[int],
+        pool: int,
+        via: int,
+    ) -> bool:
+        trial, keeps = placed.copy(), wanted.copy()
+        keeps[via] = len(placed[via]) - 1
+        if via == pool or not self._receive(trial, keeps, [via], pool):
+            return False
+        keeps[via] += 1
+        if not self._receive(trial, keeps, donors, via):
+            return False
+        placed[:] = trial
         return True
 
     def _shed(self, pool: int, held: frozenset[int], count: int) -> frozenset[int]:
@@ -174,6 +198,8 @@ class Placer:
         self._least = [math.ceil(self._min_cpus(pool) / self.cpus_per_unit) for pool in host.pools]
         self._pinned = [
             frozenset(index for index, unit in enumerate(self.units) if unit & pool.pinned_cpus)
+            if pool.pinned_cpus
+            else frozenset[int]()
             for pool in host.pools
         ]
         self._all_pinned = frozenset[int]().union(*self._pinned)

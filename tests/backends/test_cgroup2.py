@@ -10,7 +10,7 @@ from dra_daemon.backends.interface import SetCpus, SetMemoryLimit
 from dra_daemon.backends.undo import FILE_NAME
 from dra_daemon.errors import PolicyKeyError
 from dra_daemon.units import GIB, MIB
-from support.contract_test import apply, sample_until, split
+from support.contract_test import apply, sample_until
 from support.linux_tree import write_files, write_sysfs
 from support.stages import TreeStage
 
@@ -44,7 +44,7 @@ def test_nothing_is_written_unless_the_original_is_on_disk(stage):
 def test_the_administrators_settings_are_a_ceiling_and_come_back(stage):
     stage.tree.add_cgroup("web", cpus={2, 3}, memory_high=2 * GIB)
     write_files(stage.tree.folder("batch"), {"memory.max": GIB})
-    split(*stage.attach())
+    stage.split(*stage.attach())
     backend, host = stage.attach()
     assert [pool.memory_ceiling_bytes for pool in host.pools] == [2 * GIB, GIB]
     backend.restore()
@@ -58,7 +58,7 @@ def test_the_administrators_settings_are_a_ceiling_and_come_back(stage):
 )
 def test_a_second_writer_keeps_the_pool_and_its_value(stage, theirs, after):
     backend, host = stage.attach()
-    split(backend, host)
+    stage.split(backend, host)
     write_files(stage.tree.folder("web"), theirs)
     samples = sample_until(backend, lambda sample: sample.host_changed)
     events = [event for sample in (*samples, backend.sample()) for event in sample.events]
@@ -72,7 +72,7 @@ def test_a_second_writer_keeps_the_pool_and_its_value(stage, theirs, after):
 
 def test_a_second_writer_just_before_a_write_or_a_stop_is_not_overwritten(stage):
     backend, host = stage.attach()
-    split(backend, host)
+    stage.split(backend, host)
     write_files(stage.tree.mount, {"web/cpuset.cpus": "0", "batch/cpuset.cpus": "1"})
     assert "something else" in apply(backend, SetCpus("web", frozenset({4})))[1][0].cause
     backend.restore()
@@ -82,12 +82,12 @@ def test_a_second_writer_just_before_a_write_or_a_stop_is_not_overwritten(stage)
 @pytest.mark.parametrize("written_again", [False, True])
 def test_a_recreated_cgroup_has_its_own_original(stage, written_again):
     backend, host = stage.attach()
-    split(backend, host)
+    stage.split(backend, host)
     stage.remove("web")
     stage.tree.add_cgroup("web", cpus={0, 1}, memory_high=GIB)
     assert not backend.sample().measured[0]
     if written_again:
-        split(backend, backend.attach(stage.config()))
+        stage.split(backend, backend.attach(stage.config()))
     backend.restore()
     assert stage.settings()["web"] == ({0, 1}, GIB)
 

@@ -218,8 +218,18 @@ def test_whatever_legal_moves_did_can_be_undone_by_legal_moves(data):
         for name in names
     }
     wanted = {cpu: name for cpu, name in home.items() if owners(psets)[cpu] != name}
-    assert all(move(cpu, to) for cpu, to in plan_transfers(psets, wanted))
+    assert all(move(cpu, to) for cpu, to in plan_transfers(psets, wanted, names))
     assert owner == home
+
+
+def test_sets_at_their_minimums_swap_cpus_through_a_loan():
+    psets = {
+        "pset_default": Pset(-1, 1, 9, frozenset({1})),
+        "a": Pset(1, 1, 2, frozenset({0})),
+        "lender": Pset(2, 1, 3, frozenset({2, 3})),
+    }
+    plan = plan_transfers(psets, {0: "pset_default", 1: "a"}, ["lender"])
+    assert plan == [(2, "a"), (0, "pset_default"), (1, "a"), (2, "lender")]
 
 
 def test_dra_runs_and_restores_with_nothing_of_linux(stage):

@@ -133,6 +133,13 @@ def test_a_pool_keeps_to_its_numa_nodes():
     assert p.place(owned, [3, 3, 2]) == owned
 
 
+def test_a_third_pool_swaps_a_core_so_that_a_confined_pool_can_grow():
+    p = placer(TWO_SOCKETS, {"a": Pool(), "b": Pool(numa_nodes=(0,)), "c": Pool()})
+    owned = sets({3}, {0, 1, 2}, {4, 5, 6, 7})
+    assert p.place(owned, [1, 4, 3], may_swap=[0, 1, 2]) == sets({7}, {0, 1, 2, 3}, {4, 5, 6})
+    assert p.place(owned, [1, 4, 3], may_swap=[1, 2]) == owned
+
+
 def test_pinned_cpus_stay():
     facts = [PoolFacts("a", pinned_cpus=frozenset({7})), PoolFacts("b"), PoolFacts("c")]
     p = placer(machine(cores=8), facts=facts)

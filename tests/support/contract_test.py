@@ -20,6 +20,9 @@ POOLS = ("web", "batch")
 class Stage(ABC):
     keys = {}  # noqa: RUF012 (never changed)
     """Top-level keys of the policy file."""
+    has_memory_limits = True
+    confines_unlisted = False
+    """A pool that leaves the policy joins `other`."""
 
     def __init__(self, folder):
         self.folder, self.state_dir = folder, folder / "state"
@@ -73,6 +76,18 @@ class Stage(ABC):
         backend = self.open()
         return backend, backend.attach(self.config(*arguments, **keys))
 
+    def split(self, backend, host):
+        """Give web the last CPU and batch the two before it, and limit both pools' memory."""
+        *_, first, second, last = (cpu.id for cpu in host.cpus)
+        cpus = frozenset({last}), frozenset({first, second})
+        limits = (256 * MIB, 128 * MIB) if self.has_memory_limits else (None, None)
+        writes = [SetCpus("batch", cpus[1]), SetCpus("web", cpus[0])]
+        writes += map(SetMemoryLimit, POOLS, filter(None, limits))
+        holdings, failures = apply(backend, *writes)
+        assert not failures
+        assert (holdings.cpus[:2], holdings.memory_limit_bytes[:2]) == (cpus, limits)
+        return dict(zip(POOLS, zip(cpus, limits, strict=True), strict=True))
+
     def settings(self):
         return {pool: (self.cpus(pool), self.memory_limit(pool)) for pool in POOLS}
 
@@ -113,18 +128,6 @@ def run_until(loop, condition, limit_s=60):
     pytest.fail(f"not within {limit_s} s: {loop.last}")
 
 
-def split(backend, host):
-    """Gives web the last CPU and batch the two before it, and limits both pools' memory."""
-    *_, first, second, last = (cpu.id for cpu in host.cpus)
-    web, batch = frozenset({last}), frozenset({first, second})
-    limits = SetMemoryLimit("web", 256 * MIB), SetMemoryLimit("batch", 128 * MIB)
-    holdings, failures = apply(backend, SetCpus("batch", batch), SetCpus("web", web), *limits)
-    assert not failures
-    assert holdings.cpus[:2] == (web, batch)
-    assert holdings.memory_limit_bytes[:2] == (256 * MIB, 128 * MIB)
-    return {"web": (web, 256 * MIB), "batch": (batch, 128 * MIB)}
-
-
 class Contract:
     def test_inspecting_describes_the_host_and_changes_nothing(self, stage):
         backend, _ = stage.attach()
@@ -137,7 +140,7 @@ class Contract:
 
     def test_a_sample_shows_who_is_busy_and_how_many_wait(self, stage):
         backend, host = stage.attach()
-        split(backend, host)
+        stage.split(backend, host)
         stage.load("web", 5)
         pause(backend, 0.2)
         before = backend.sample()
@@ -153,53 +156,53 @@ class Contract:
 
     def test_moves_reach_the_host_and_read_back(self, stage):
         backend, host = stage.attach()
-        assert split(backend, host) == stage.settings()
+        assert stage.split(backend, host) == stage.settings()
         kept, given = (frozenset({cpu}) for cpu in sorted(stage.cpus("batch")))
         grown = stage.cpus("web") | given
-        shrink = ShrinkMemory("web", 192 * MIB)
-        holdings, failures = apply(
-            backend, SetCpus("batch", kept), SetCpus("web", grown), shrinks=(shrink,)
-        )
+        holdings, failures = apply(backend, SetCpus("batch", kept), SetCpus("web", grown))
         assert not failures
-        assert stage.settings() == {"web": (grown, 192 * MIB), "batch": (kept, 128 * MIB)}
-        assert holdings.cpus[:2] == (grown, kept)
-        assert holdings.memory_limit_bytes[0] == 192 * MIB
+        assert (stage.cpus("web"), stage.cpus("batch")) == holdings.cpus[:2] == (grown, kept)
+        if stage.has_memory_limits:
+            holdings, failures = apply(backend, shrinks=(ShrinkMemory("web", 192 * MIB),))
+            assert not failures
+            assert stage.memory_limit("web") == holdings.memory_limit_bytes[0] == 192 * MIB
 
     def test_a_refused_write_is_reported_and_drops_the_rest_of_its_change(self, stage):
         backend, host = stage.attach()
-        before = split(backend, host)
-        refused, rest = SetCpus("web", frozenset()), SetMemoryLimit("web", 320 * MIB)
+        before = stage.split(backend, host)
+        refused = SetCpus("web", frozenset())
+        rest = SetCpus("batch", frozenset({min(stage.cpus("batch"))}))
         _, failures = apply(backend, refused, rest)
         assert [failure.write for failure in failures] == [refused]
         assert failures[0].cause
         assert stage.settings() == before
         assert not apply(backend, rest)[1]
-        assert stage.memory_limit("web") == 320 * MIB
+        assert stage.cpus("batch") == rest.cpus
 
     def test_a_pool_can_vanish_and_come_back(self, stage):
         backend, host = stage.attach()
-        split(backend, host)
+        stage.split(backend, host)
         stage.remove("batch")
         sample = sample_until(backend, lambda sample: sample.host_changed)[-1]
         assert sample.measured[0]
         assert not sample.measured[1]
         assert apply(backend, SetCpus("batch", stage.cpus("web")))[1]
         assert "batch" not in [pool.name for pool in backend.attach(stage.config()).pools]
-        assert not apply(backend, SetMemoryLimit("web", 320 * MIB))[1]
+        assert not apply(backend, SetCpus("web", stage.cpus("web") | {host.cpus[-2].id}))[1]
 
         stage.create("batch")
         sample_until(backend, lambda sample: sample.host_changed)
         host = backend.attach(stage.config())
-        assert split(backend, host) == stage.settings()
+        assert stage.split(backend, host) == stage.settings()
 
     def test_a_later_process_restores_what_an_earlier_one_changed(self, stage):
         first, host = stage.attach()
         before = stage.settings()
-        moved = split(first, host)
+        moved = stage.split(first, host)
         first.close()
         second, _ = stage.attach()
         assert stage.settings() == moved
-        assert not apply(second, SetMemoryLimit("web", 320 * MIB))[1]
+        assert stage.split(second, host) == moved
         second.close()
 
         stage.open().restore(keep_cpus=True)
@@ -211,10 +214,14 @@ class Contract:
     def test_a_pool_that_leaves_the_policy_is_restored_and_a_dry_run_restores_all(self, stage):
         backend, host = stage.attach()
         before = stage.settings()
-        split(backend, host)
+        moved = stage.split(backend, host)
         backend.attach(stage.config(["web"]))
-        assert stage.settings()["batch"] == before["batch"]
-        assert stage.memory_limit("web") == 256 * MIB
+        cpus, limit = before["batch"]
+        if stage.confines_unlisted:
+            cpus -= moved["web"][0]
+            assert not apply(backend, SetCpus("other", cpus))[1]
+        assert stage.settings()["batch"] == (cpus, limit)
+        assert stage.memory_limit("web") == moved["web"][1]
         backend.attach(stage.config(dry_run=True))
         assert stage.settings() == before
 

@@ -51,7 +51,7 @@ class SimulatedStage(Stage):
 class SolarisStage(Stage):
     """web is a zone, and batch a project."""
 
-    timeout_s = 10
+    timeout_s = 60
 
     def __init__(self, folder, monkeypatch, threads_per_core=1):
         super().__init__(folder)

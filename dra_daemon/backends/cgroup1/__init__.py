@@ -15,12 +15,12 @@ from dra_daemon.backends.cgroup1.sampler import (
     finite_limit,
 )
 from dra_daemon.backends.direct.backend import DirectBackend
-from dra_daemon.backends.direct.files import below, v1_mounts, write_checked
+from dra_daemon.backends.direct.files import UnheededError, below, v1_mounts, write_checked
 from dra_daemon.backends.interface import Host, PoolFacts, SetMemoryLimit, ShrinkMemory
 from dra_daemon.backends.linux.files import Roots, field, read_once
 from dra_daemon.backends.linux.host import describe_host, missing_measurements
 from dra_daemon.backends.linux.memory import PAGE_BYTES
-from dra_daemon.config.schema import Pool
+from dra_daemon.config.schema import Config, Pool
 from dra_daemon.errors import DraError, PolicyKeyError
 from dra_daemon.events import Resource
 from dra_daemon.units import format_size, parse_cpu_list
@@ -28,6 +28,10 @@ from dra_daemon.units import format_size, parse_cpu_list
 _NO_STALL_TIME = (
     "cgroup v1 has no stall times for a cgroup, so dra judges memory by use and refaults alone, "
     "and its limits act only when the host runs short. Boot with cgroup v2 for both."
+)
+_NO_SOFT_LIMITS = (
+    "This kernel ignores cgroup v1's soft memory limits, so dra moves only CPUs. Boot with "
+    "cgroup v2 to move memory too."
 )
 _PIN = "pin "
 """Starts the keys under which a pool's original holds its descendants' pins."""
@@ -44,6 +48,19 @@ class Cgroup1Backend(DirectBackend):
         self._sampler.close()
         self._sampler = Sampler1(self._roots, self._mounts)
         self._trees: dict[str, CpusetTree] = {}
+        self._soft_limits_ignored = False
+
+    def inspect(self, config: Config) -> Host:
+        return self._as_found(super().inspect(config))
+
+    def attach(self, config: Config) -> Host:
+        return self._as_found(super().attach(config))
+
+    def _as_found(self, host: Host) -> Host:
+        if not self._soft_limits_ignored:
+            return host
+        lacks = (*(lack for lack in host.lacks if lack != _NO_STALL_TIME), _NO_SOFT_LIMITS)
+        return replace(host, memory_bytes=0, lacks=lacks)
 
     def _describe(self, pools: tuple[PoolFacts, ...], cgroup: str | None) -> Host:
         if absent := sorted({"cpuset", "cpuacct"} - self._mounts.keys()):
@@ -97,7 +114,15 @@ class Cgroup1Backend(DirectBackend):
 
     def _write_memory(self, cgroup: str, limit: SetMemoryLimit | ShrinkMemory | str) -> None:
         file = self._file(cgroup, "memory")
-        write_checked(file, limit if isinstance(limit, str) else str(_safe_limit(file, limit)))
+        try:
+            write_checked(file, limit if isinstance(limit, str) else str(_safe_limit(file, limit)))
+        except UnheededError:
+            if finite_limit(read_once(file)) is not None:
+                raise
+            # Recent stable kernels accept the write and drop it. Nothing shows that beforehand.
+            self._soft_limits_ignored = True
+            self._note_host_change()
+            raise DraError("this kernel ignores soft limits") from None
 
     def _reclaim(self, shrink: ShrinkMemory, cancelled: Callable[[], bool]) -> None:
         """Only the hard limit reclaims on request, and it kills. The kernel reclaims when short."""

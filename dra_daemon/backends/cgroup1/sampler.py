@@ -1,13 +1,13 @@
 """The version 1 counters, in the shapes that the version 2 sampler reads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from dra_daemon.backends.linux.cgroup import Cgroup
 from dra_daemon.backends.linux.files import KeptFile, Roots, field, limit_bytes
 from dra_daemon.backends.linux.memory import PAGE_BYTES, MemoryGauge
 from dra_daemon.backends.linux.pressure import Source
-from dra_daemon.backends.linux.sampler import Sampler
+from dra_daemon.backends.linux.sampler import Sampler, Target
 
 SOFT_LIMIT_FILE = "memory.soft_limit_in_bytes"
 USAGE_FILE = "memory.usage_in_bytes"
@@ -35,6 +35,17 @@ class Sampler1(Sampler):
     def pressure_sources(self) -> tuple[dict[Source, str], dict[Source, str]]:
         """Only the host as a whole has PSI."""
         return {(self._roots.proc / "pressure/cpu", 0): ""}, {}
+
+    def watch(
+        self,
+        targets: Sequence[Target],
+        cpus: frozenset[int],
+        now_s: float,
+        tops: Sequence[Path] | None = None,
+    ) -> None:
+        for folder in {target.folder for target in targets} - self._open.keys():
+            self._open[folder] = self._open_cgroup(folder)
+        super().watch(targets, cpus, now_s, tops)
 
     def _open_cgroup(self, folder: Path) -> Cgroup:
         mount = self._roots.mount

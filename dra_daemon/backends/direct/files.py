@@ -9,6 +9,10 @@ from dra_daemon.errors import DraError
 _ROOT_VARIABLES = {"mount": "DRA_CGROUP_ROOT", "proc": "DRA_PROC_ROOT", "sysfs": "DRA_SYS_ROOT"}
 
 
+class UnheededError(DraError):
+    """The kernel accepted a write, and shows something else."""
+
+
 class Setting(NamedTuple):
     inode: str
     """A cgroup that is made again under the same name has new files."""
@@ -66,4 +70,4 @@ def write_setting(file: Path, text: str) -> None:
 def write_checked(file: Path, text: str) -> None:
     write_setting(file, text)
     if (live := read_setting(file)) and live.text != text:
-        raise DraError(f"{file} reads {live.text} after writing {text}")
+        raise UnheededError(f"{file} reads {live.text} after writing {text}")

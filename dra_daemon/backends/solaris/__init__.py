@@ -287,6 +287,10 @@ class SolarisBackend:
             known = self._pools if isinstance(write, SetCpus) else self._capped
             if write.pool in self._stood_down or write.pool not in known:
                 return Failure(write, self._stood_down.get(write.pool, "it is not dra's to change"))
+        for move in moves:
+            pset = self._psets.get(self._pools[move.pool])
+            if pset and not max(pset.min, 1) <= len(move.cpus | pset.offline) <= pset.max:
+                return Failure(move, f"its pset must have from {pset.min} to {pset.max} CPUs")
         try:
             if moves:
                 write = moves[-1]

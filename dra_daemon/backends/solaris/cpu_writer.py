@@ -72,7 +72,7 @@ class CpuWriter:
             raise DraError(
                 f"CPU {format_cpu_list(stuck)} is pinned, offline or in a set that is not dra's"
             )
-        plan = plan_transfers(psets, moves)
+        plan = plan_transfers(psets, moves, self._writable)
         touched = {name for cpu, to in plan for name in (owner[cpu], to)} - {DEFAULT_PSET}
         self._undo.remember(
             Original(name, "cpu", {"cpus": format_cpu_list(psets[name].cpus)}) for name in touched
@@ -86,7 +86,7 @@ class CpuWriter:
         if self._recorded() and not poold_runs(self._commands):
             psets = self.look_for_rivals()
             originals = {name: cpus for name, cpus in self._recorded().items() if name in psets}
-            self._transfer(plan_transfers(psets, _moves_back(psets, originals)))
+            self._transfer(plan_transfers(psets, _moves_back(psets, originals), originals))
         self._undo.forget((name, "cpu") for name in self._recorded())
         self.unclaimed = frozenset()
 

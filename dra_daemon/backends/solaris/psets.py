@@ -1,7 +1,7 @@
 """Processor sets: read them from pooladm, and move CPUs between them with poolcfg."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import groupby
 from operator import itemgetter
 
@@ -77,10 +77,13 @@ def owners(psets: Mapping[str, Pset]) -> dict[int, str]:
     return {cpu: name for name, pset in psets.items() for cpu in pset.cpus}
 
 
-def plan_transfers(psets: Mapping[str, Pset], wanted: Mapping[int, str]) -> list[tuple[int, str]]:
+def plan_transfers(
+    psets: Mapping[str, Pset], wanted: Mapping[int, str], lenders: Collection[str]
+) -> list[tuple[int, str]]:
     """Order the moves of CPUs to their wanted sets so that each one respects every min and max.
 
-    Sets that must swap CPUs while at their bounds borrow a CPU, or a place for one, from another.
+    Sets that must swap CPUs while at their bounds borrow a CPU from one of `lenders`, or park one
+    in the default set.
     """
     owner = owners(psets)
     goal = owner | dict(wanted)
@@ -101,10 +104,9 @@ def plan_transfers(psets: Mapping[str, Pset], wanted: Mapping[int, str]) -> list
         plan.append((cpu, to))
 
     def detours(misplaced: list[int]) -> Iterator[tuple[int, str]]:
-        involved = {DEFAULT_PSET, *wanted.values()}
         for stuck in misplaced:
             yield stuck, DEFAULT_PSET
-            for name in sorted(involved - {owner[stuck]}):
+            for name in sorted({DEFAULT_PSET, *lenders} - {owner[stuck]}):
                 yield from ((cpu, owner[stuck]) for cpu in sorted(psets[name].online - pinned))
 
     tried: set[tuple[int, str]] = set()
