@@ -1,96 +1,128 @@
 """How much page cache a pool needs, and how much stall each part of it saves.
 
-No kernel says what more cache would do. So the saving is measured whenever a pool's cache
-changes size, by fuzzy rules over that size, and assumed to be good where it has not been.
+The saving is how often the last part of the cache is reread, times the stall of one refault.
+No kernel shows the first. It is the slope of refaults against cache size, so fuzzy rules over
+that size learn it whenever the size changes.
 """
 
 import numpy as np
+from msgspec import Struct
 
 from dra_daemon.arrays import Flags, Floats
 from dra_daemon.policies.fuzzy import triangles
 
-SIZES = 2.0 ** np.arange(-6.0, 1.0)
+SIZES = 4.0 ** np.arange(-3.0, 1.0)
 """The share of the host at the centre of each rule."""
-RULES = tuple(f"cache near {size:.0%} of the host" for size in SIZES)
+RULES = tuple(f"cache is about {size:.0%} of the host" for size in SIZES)
+MOST_TRIALS = 16.0
 
-_HURT_TASKS = 0.004
+_HURT_TASKS = 0.002
 _FEW_REFAULTS_PER_S = 1e-5
 _FILL_AHEAD_S = 3.0
-_TRIAL_RATIO = 0.06
-_PRIOR_TRIALS = 0.3
-_PRIOR_TASKS = 0.5
-_MOST_TRIALS = 4.0
+_TRIAL_RATIO = 0.03
+_LONGEST_TRIAL_S = 10.0
+_PRIOR_REREADS_PER_S = 0.01
+_PRIOR_REFAULT_S = 200.0
+_PRIOR_TRIALS = 1.0
+_POOLED_TRIALS = 2.0
+_LEAST_PRIOR_RATIO = 0.1
 _EVIDENCE_HALF_LIFE_S = 600.0
+_SHORT_BLOCKS = 0.25
 _DOUBT_RATIO = 0.25
-_LEAST_PATIENCE_S, _MOST_PATIENCE_S = 30.0, 600.0
+_DOUBT_AFTER_S = 30.0
+_HOTTER_EXPONENT = 0.25
+
+
+class Reading(Struct, frozen=True):
+    """Sizes are shares of the host, so that what is learned holds for any block size."""
+
+    size: Floats
+    active: Floats
+    refaults_per_s: Floats
+    waiting: Floats
+    measured: Flags
+    elapsed_s: float
 
 
 class Cache:
-    """Sizes are shares of the host, and savings are stalled tasks per whole host."""
-
-    def __init__(self, pools: int, block: float) -> None:
-        self._block = block
-        self.measured_savings = np.zeros((pools, len(SIZES)))
+    def __init__(self, pools: int, block: float, learning: bool) -> None:
+        self._block, self._learning = block, learning
+        self.slopes_per_s = np.zeros((pools, len(SIZES)))
         self.trials = np.zeros((pools, len(SIZES)))
+        self.fired = self.outputs_per_s = np.zeros((pools, len(SIZES)))
         zeros = np.zeros(pools)
-        self.need = self.size = self.stall = self._proven = self._calm_s = zeros
-        self._size_before = self._stall_before = np.full(pools, np.nan)
-        self._patience_s = zeros + _LEAST_PATIENCE_S
-        self.hurt = zeros > 0
+        self.need = self.size = self._proven = self._calm_s = self._trial_s = zeros
+        self.rereads_per_s = zeros + _PRIOR_REREADS_PER_S
+        self.refault_s = zeros + _PRIOR_REFAULT_S
+        """The stall of reading a whole host's worth back."""
+        self._size_before = self._refaults_before = np.full(pools, np.nan)
+        self.hurt = self.streams = self.thrashes = zeros > 0
 
-    def observe(
-        self,
-        size: Floats,
-        active: Floats,
-        refaults_per_s: Floats,
-        waiting: Floats,
-        measured: Flags,
-        elapsed_s: float,
-        learning: bool,
-    ) -> None:
+    def observe(self, now: Reading) -> None:
+        block, size = self._block, now.size
         # The kernel shows the share of time with any stall; this undoes that for independent tasks.
-        tasks = -np.log1p(-np.minimum(waiting, 0.98))
+        tasks = -np.log1p(-np.minimum(now.waiting, 0.98)) * now.measured
+        # With no idle cache to drop, a stall is memory in use going to swap, soon to come back.
+        swapped_per_s = tasks / self.refault_s * (size - now.active <= np.minimum(size, block) / 2)
+        refaults_per_s = np.where(now.refaults_per_s > 0, now.refaults_per_s, swapped_per_s)
         # Reclaim stalls a streamer too, but it never asks for the same page again.
-        self.stall = tasks * refaults_per_s / (refaults_per_s + _FEW_REFAULTS_PER_S)
-        self.hurt, self.size = self.stall > _HURT_TASKS, size
-        if learning:
-            self._learn(np.where(measured, size, np.nan), elapsed_s)
+        stall = tasks * refaults_per_s / (refaults_per_s + _FEW_REFAULTS_PER_S)
+        self.hurt, self.size = stall > _HURT_TASKS, size
+        self.streams = (tasks > _HURT_TASKS) & ~self.hurt
+        self.fired = triangles(np.log2(np.maximum(size / SIZES[0], 1.0)) / 2, len(SIZES))
+        # On this slope, twice the cache would end the refaults.
+        doubling_per_s = refaults_per_s / (size + block)
+        if self._learning:
+            self._learn(np.where(self.hurt, refaults_per_s, np.nan), doubling_per_s, now.elapsed_s)
+        each_s = stall / (refaults_per_s + _FEW_REFAULTS_PER_S)
+        step = self.hurt * np.minimum(stall * now.elapsed_s / 4, 0.5)
+        self.refault_s = self.refault_s + step * (each_s - self.refault_s)
+        self.outputs_per_s = self._outputs(np.maximum(doubling_per_s, _PRIOR_REREADS_PER_S))
+        self.rereads_per_s = (self.fired * self.outputs_per_s).sum(axis=1)
+        self.thrashes = self.hurt & (self.rereads_per_s < doubling_per_s / 2)
 
+        shortfall = refaults_per_s / self.rereads_per_s * self.hurt
+        short = shortfall > block * _SHORT_BLOCKS
         # Cache stays "active" long after its last use. Only taking some shows whether it is.
-        self._calm_s = np.where(self.hurt, 0.0, self._calm_s + elapsed_s)
-        self._proven = np.where(self.hurt, size, np.minimum(self._proven, size))
-        doubt = _DOUBT_RATIO * np.minimum(self._calm_s / self._patience_s, 1.0)
-        ahead = np.maximum(refaults_per_s * _FILL_AHEAD_S, self._block)
-        self.need = np.where(
-            self.hurt, size + ahead, np.maximum(active, self._proven) * (1 - doubt)
-        )
-
-    def savings(self) -> Floats:
-        """By rule, and never more for a larger cache."""
-        prior = np.maximum(self.stall, _PRIOR_TASKS)[:, None] / (SIZES + SIZES[0])
-        trust = self.trials / (self.trials + _PRIOR_TRIALS)
-        return np.minimum.accumulate(prior + trust * (self.measured_savings - prior), axis=1)
+        self._calm_s = np.where(short, 0.0, self._calm_s + now.elapsed_s)
+        doubt = _DOUBT_RATIO * np.minimum(self._calm_s / _DOUBT_AFTER_S, 1.0)
+        # And cache that a pool was short of is in use, whichever list the kernel keeps it on.
+        self._proven = np.where(short, size, np.minimum(self._proven, size))
+        ahead = np.minimum(np.maximum(refaults_per_s * _FILL_AHEAD_S, block), shortfall)
+        self.need = np.maximum(now.active, self._proven) * (1 - doubt) + ahead
 
     def saving(self, size: Floats) -> Floats:
-        """For each pool's row of sizes, what cache saves there if it is needed."""
-        return np.array([np.interp(x, SIZES, y) for x, y in zip(size, self.savings(), strict=True)])
+        """For each pool's row of sizes, the stalled tasks that cache there saves if needed."""
+        smaller = (self.size[:, None] + self._block) / (np.maximum(size, 0) + self._block)
+        saving: Floats = (self.rereads_per_s * self.refault_s)[:, None] * smaller**_HOTTER_EXPONENT
+        return saving
 
-    def _learn(self, size: Floats, elapsed_s: float) -> None:
+    def _outputs(self, prior_per_s: Floats) -> Floats:
+        """A rule with few trials leans on the pool's other rules, and those on the prior."""
+        sums = self.slopes_per_s * self.trials
+        pooled = (sums.sum(axis=1) + prior_per_s * _PRIOR_TRIALS) / (
+            self.trials.sum(axis=1) + _PRIOR_TRIALS
+        )
+        outputs = (sums + pooled[:, None] * _POOLED_TRIALS) / (self.trials + _POOLED_TRIALS)
+        # A scan of a file gains nothing until all of it fits, so idle memory is always worth a try.
+        return np.maximum(outputs, prior_per_s[:, None] * _LEAST_PRIOR_RATIO)
+
+    def _learn(self, refaults_per_s: Floats, doubling_per_s: Floats, elapsed_s: float) -> None:
+        """A trial is a change of size, with refaults at both ends."""
         self.trials *= 0.5 ** (elapsed_s / _EVIDENCE_HALF_LIFE_S)
-        change = size - self._size_before
-        changed = np.abs(change) > np.maximum(size * _TRIAL_RATIO, self._block / 2)
-        # Only a size at which the pool stalls says anything about what cache saves.
-        telling = changed & (np.where(change > 0, self._stall_before, self.stall) > _HURT_TASKS)
-        if telling.any():
-            saved = np.fmax((self._stall_before - self.stall) / np.where(telling, change, 1.0), 0)
-            credit = fired(np.where(telling, size - change / 2, 0.0)) * telling[:, None]
-            self.trials = np.minimum(self.trials + credit, _MOST_TRIALS)
+        change, saved = self.size - self._size_before, self._refaults_before - refaults_per_s
+        ended = np.abs(change) > np.maximum(self.size * _TRIAL_RATIO, self._block / 4)
+        ended &= ~np.isnan(saved)
+        if ended.any():
+            # Refaults that rise with the cache mean that demand is rising, not that cache is no
+            # use. Only a thrasher's stay level. No single trial counts for much.
+            slope = np.abs(np.where(ended, saved, 0.0) / np.where(ended, change, 1.0))
+            slope = np.minimum(slope, 3 * np.maximum(self.rereads_per_s, doubling_per_s))
+            credit = self.fired * ended[:, None]
+            self.trials = np.minimum(self.trials + credit, MOST_TRIALS)
             step = credit / np.maximum(self.trials, 1e-9)
-            self.measured_savings += step * (saved[:, None] - self.measured_savings)
-        anew = changed | ~(np.abs(change) > self._block / 8)
-        self._size_before = np.where(changed | np.isnan(change), size, self._size_before)
-        self._stall_before = np.where(anew, self.stall, self._stall_before)
-
-
-def fired(size: Floats) -> Floats:
-    return triangles(np.log2(np.maximum(size / SIZES[0], 1.0)), len(SIZES))
+            self.slopes_per_s += step * (slope[:, None] - self.slopes_per_s)
+        anew = ended | np.isnan(saved) | (self._trial_s > _LONGEST_TRIAL_S)
+        self._trial_s = np.where(anew, 0.0, self._trial_s + elapsed_s)
+        self._size_before = np.where(anew, self.size, self._size_before)
+        self._refaults_before = np.where(anew, refaults_per_s, self._refaults_before)

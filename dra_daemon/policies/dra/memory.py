@@ -5,60 +5,145 @@ import numpy as np
 from dra_daemon.arrays import Floats
 from dra_daemon.policies.dra import cache, growth
 from dra_daemon.policies.exchange import exchange
-from dra_daemon.policies.interface import Model, Observation, Proposal, Setup, Valuation
+from dra_daemon.policies.interface import (
+    FiredRule,
+    MemoryMarket,
+    Model,
+    Observation,
+    Proposal,
+    Setup,
+    Valuation,
+)
 
-_CACHE_HORIZON_S = 30.0
-_NO_ROOM_S = 1.0
+_LEAST_GAP_S = 0.9
+_CALM_GAP_S = 10.0
+_CALM_BLOCKS = 0.25
+_CALM_TASKS = 0.002
+_RECLAIM_RATIO = 0.2
+_REFILL_RATIO = 0.4
+"""The stall of making room in a hurry, and of losing idle cache, as shares of a refault's."""
 
 
 class MemoryTrader:
+    """Looks come faster than memory moves, so most of them only add to the means."""
+
+    wake_on_pressure = False
+
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self.next_look_s = setup.interval_s
-        self.wake_on_pressure = False
+        pools = len(setup.pools)
         self._block = 1 / setup.memory_units
         self._starts = np.arange(setup.memory_units + 1) * self._block
-        self._growth = growth.Growth(len(setup.pools))
-        self._cache = cache.Cache(len(setup.pools), self._block)
-        self._valued: tuple[Floats, Proposal] | None = None
+        self._growth = growth.Growth(pools, setup.learning)
+        self._cache = cache.Cache(pools, self._block, setup.learning)
+        self._stall_s = self._refaults = self._zeros = np.zeros(pools)
+        self._elapsed_s = self._latest_s = 0.0
+        self._valued: tuple[MemoryMarket, Floats, Proposal] | None = None
 
     def propose(self, seen: Observation) -> Proposal | None:
-        memory, block, learning = seen.memory, self._block, self._setup.learning
+        memory = seen.memory
         assert memory
-        fixed = memory.unreclaimable * block
-        self._growth.observe(fixed, seen.measured, seen.elapsed_s, learning)
-        self._cache.observe(
-            np.maximum(memory.resident * block - fixed, 0.0),
-            np.maximum(memory.busy * block - fixed, 0.0),
-            memory.refaults_per_s * block,
-            memory.waiting,
-            seen.measured,
-            seen.elapsed_s,
-            learning,
-        )
-        as_cache = self._starts - fixed[:, None]
-        beyond = as_cache - self._cache.need[:, None]
-        needed = np.clip(-beyond / block, 0.0, 1.0)
-        saved_s = self._cache.saving(as_cache) * needed * (block * _CACHE_HORIZON_S)
-        worth = seen.weights[:, None] * (saved_s + self._growth.chance(beyond) * _NO_ROOM_S)
-        proposal = exchange(worth, memory)
-        self._valued = worth, proposal
+        self._elapsed_s += seen.elapsed_s
+        self._latest_s += seen.elapsed_s
+        if np.count_nonzero(memory.waiting):
+            self._stall_s = self._stall_s + memory.waiting * seen.elapsed_s
+            self._refaults = self._refaults + memory.refaults_per_s * seen.elapsed_s
+        if self._valued and self._latest_s < min(_LEAST_GAP_S, self._setup.interval_s * 0.9):
+            return None
+        proposal = None
+        if not self._is_calm(memory):
+            self._observe(seen, memory)
+            worth = seen.weights[:, None] * self._stall_saved_s(memory)
+            proposal = exchange(worth, memory)
+            self._valued, self._elapsed_s = (memory, worth, proposal), 0.0
+        self._stall_s = self._refaults = self._zeros
+        self._latest_s = 0.0
         return proposal
 
     def explain(self) -> list[Valuation]:
-        if self._valued is None:
-            return []
-        worth, proposal = self._valued
-        assert proposal.gain is not None and proposal.loss is not None
-        return [
-            Valuation(pool, "memory", float(gain), float(loss), tuple(curve[:-1].tolist()))
-            for pool, gain, loss, curve in zip(
-                self._setup.pools, proposal.gain, proposal.loss, worth, strict=True
-            )
-        ]
+        return [self._valuation(row) for row in range(len(self._setup.pools)) if self._valued]
 
     def export_model(self, row: int) -> Model:
-        return {}
+        return {name: table[row].tolist() for name, (table, _) in self._tables().items()}
 
     def import_model(self, row: int, model: Model) -> None:
-        """Nothing is stored yet."""
+        for name, (table, most) in self._tables().items() if model else ():
+            values = np.array(model[name], dtype=float)
+            if values.shape != table[row].shape or not ((values >= 0) & (values <= most)).all():
+                raise ValueError(f"the memory model's {name} are damaged")
+            table[row] = values
+
+    def _tables(self) -> dict[str, tuple[Floats, float]]:
+        """All that is stored, with the most that each can hold."""
+        return {
+            "chances": (self._growth.chances, 1.0),
+            "windows": (self._growth.windows, growth.MOST_WINDOWS),
+            "slopes_per_s": (self._cache.slopes_per_s, 1e9),
+            "trials": (self._cache.trials, cache.MOST_TRIALS),
+        }
+
+    def _is_calm(self, memory: MemoryMarket) -> bool:
+        if self._valued is None or self._elapsed_s >= _CALM_GAP_S:
+            return False
+        before, _, proposal = self._valued
+        return bool(
+            memory.held.tolist() == proposal.counts.tolist()
+            and (self._stall_s is self._zeros or self._stall_s.max() < _CALM_TASKS * self._latest_s)
+            and not self._cache.hurt.any()
+            and np.abs(memory.resident - before.resident).max() < _CALM_BLOCKS
+        )
+
+    def _observe(self, seen: Observation, memory: MemoryMarket) -> None:
+        block = self._block
+        heap = memory.unreclaimable * block
+        reading = cache.Reading(
+            np.maximum(memory.resident * block - heap, 0.0),
+            np.maximum(memory.busy * block - heap, 0.0),
+            self._refaults * (block / self._latest_s),
+            self._stall_s / self._latest_s,
+            seen.measured,
+            self._elapsed_s,
+        )
+        self._cache.observe(reading)
+        self._growth.observe(heap + self._cache.need, heap, seen.measured, self._elapsed_s)
+
+    def _stall_saved_s(self, memory: MemoryMarket) -> Floats:
+        """By each block of each pool, over the horizon. Every row falls."""
+        block, held = self._block, self._cache
+        as_cache = self._starts - memory.unreclaimable[:, None] * block
+        beyond_need = as_cache - held.need[:, None]
+        saved_s = held.saving(as_cache) * (block * growth.HORIZON_S)
+        ratio = np.where(as_cache < held.size[:, None], _REFILL_RATIO, _RECLAIM_RATIO)
+        room_s = self._growth.chance(beyond_need) * ratio * (held.refault_s * block)[:, None]
+        # A pool that refaults fills its headroom with cache, so that is all it can be worth.
+        room_s = np.where(held.hurt[:, None], np.minimum(room_s, saved_s), room_s)
+        return np.maximum(saved_s * np.clip(-beyond_need / block, 0.0, 1.0), room_s)
+
+    def _valuation(self, row: int) -> Valuation:
+        assert self._valued
+        memory, worth, proposal = self._valued
+        assert proposal.gain is not None and proposal.loss is not None
+        held, rising = self._cache, self._growth
+        if held.hurt[row]:
+            rules = zip(cache.RULES, held.fired[row], held.outputs_per_s[row], strict=True)
+            progress = held.fired[row] @ held.trials[row] / cache.MOST_TRIALS
+        else:
+            chances = [np.interp(self._block, growth.RISES, rule) for rule in rising.chances[row]]
+            rules = zip(growth.RULES, rising.fired[row], chances, strict=True)
+            progress = rising.fired[row] @ rising.windows[row] / growth.MOST_WINDOWS
+        note = ""
+        if held.streams[row]:
+            note = "it stalls on reclaim but does not refault, so more cache would not help"
+        elif held.thrashes[row]:
+            note = "it refaults, but hardly less when it has more memory"
+        return Valuation(
+            self._setup.pools[row],
+            "memory",
+            float(proposal.gain[row]),
+            float(proposal.loss[row]),
+            tuple(worth[row, : memory.maximum[row]].tolist()),
+            tuple(FiredRule(name, float(on), float(out)) for name, on, out in rules if on > 0),
+            float(progress),
+            note,
+        )
