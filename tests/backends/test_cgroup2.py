@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
-from dra_daemon.backends.interface import SetCpus, SetMemoryLimit
+from dra_daemon.backends.interface import SetCpus, SetMemoryLimit, ShrinkMemory
 from dra_daemon.backends.undo import FILE_NAME
 from dra_daemon.errors import PolicyKeyError
 from dra_daemon.units import GIB, MIB
@@ -117,7 +117,9 @@ def test_a_limit_below_what_cannot_be_freed_is_refused(stage):
 def test_a_dry_run_refuses_even_a_write_that_it_is_handed(stage):
     backend, _ = stage.attach(dry_run=True)
     assert apply(backend, SetCpus("web", frozenset({1})))[1]
+    assert apply(backend, shrinks=(ShrinkMemory("web", MIB),))[1]
     assert stage.settings()["web"] == UNTOUCHED
+    assert (stage.tree.folder("web") / "memory.reclaim").read_text() == "\n"
 
 
 @pytest.mark.parametrize("cgroup", ["/../outside", "/web/../../outside", "/link", "/", "/a\0b"])

@@ -169,6 +169,20 @@ def test_paging_shows_as_a_stall_and_another_writers_cap_stays(stage):
     assert stage.memory_limit("batch") == 512 * MIB
 
 
+def test_a_zone_that_boots_later_brings_its_own_original(stage):
+    with stage.host.edit() as state:
+        del state["zones"]["web"]
+    backend, _ = stage.attach(["web"])
+    assert not backend.sample().measured[0]
+    stage.host.add("zones", "web", cap=2 * GIB)
+    sample_until(backend, lambda sample: sample.host_changed)
+    web = backend.attach(stage.config(["web"])).pools[0]
+    assert (web.stood_down, web.memory_ceiling_bytes) == (None, 2 * GIB)
+    assert not apply(backend, SetMemoryLimit("web", GIB))[1]
+    backend.restore()
+    assert stage.memory_limit("web") == 2 * GIB
+
+
 @pytest.mark.parametrize(
     ("pool", "message"),
     [

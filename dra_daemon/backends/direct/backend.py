@@ -3,7 +3,7 @@
 import errno
 import os
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import filterfalse
 from pathlib import Path
@@ -211,6 +211,9 @@ class DirectBackend(CgroupV2Backend):
             for key, text in changed.items()
             if key in self._writable and self._expected.get(key, unknown).text != text
         ]
+
+    def _reclaim(self, shrink: ShrinkMemory, cancelled: Callable[[], bool]) -> None:
+        super()._reclaim(shrink, lambda: cancelled() or shrink.pool not in self._writable.values())
 
     # The rest runs on the write lane.
 

@@ -31,8 +31,13 @@ class CapWriter:
         unread, self._watched = set(watched) - set(self._watched), watched
         if unread:
             self.refresh()
-        live = {capped: usage.cap_bytes for capped, usage in self.usage.items()}
-        self._expected = {c: self._expected.get(c, live.get(c)) for c in writable}
+        # A zone that has halted boots with the cap of its configuration.
+        usage = self.usage
+        if halted := [c for c in self._recorded(but=usage) if c.kind == "zone"]:
+            self._undo.forget(map(_key, halted))
+        self._expected = {
+            c: self._expected.get(c, usage[c].cap_bytes) for c in writable if c in usage
+        }
 
     def refresh(self, also: Collection[Capped] = ()) -> None:
         # Readings take seconds. One at a time, an old one never replaces a newer.
@@ -65,12 +70,8 @@ class CapWriter:
         ]
 
     def look_for_rivals(self, also: Collection[Capped] = ()) -> None:
-        absent = self._expected.keys() - self.usage.keys()
         self.refresh(also)
         for capped in self.unexpected():
-            if capped in absent:
-                self._expected[capped] = self.usage[capped].cap_bytes
-                continue
             del self._expected[capped]
             self._undo.forget([_key(capped)])
             self._on_rival(capped, f"something else changed the cap of {capped.kind} {capped.name}")

@@ -31,8 +31,10 @@ class CpuWriter:
         """CPUs meant for no pool. They have nowhere to be but the default set."""
 
     def take_over(self, writable: set[str], psets: Mapping[str, Pset]) -> None:
+        if destroyed := self._recorded().keys() - psets.keys():
+            self._undo.forget((name, "cpu") for name in destroyed)
         # A set's original CPUs may be anywhere by now, so letting go of one restores all.
-        if any(name in psets and name not in writable for name in self._recorded()):
+        if self._recorded().keys() - writable:
             self.restore()
             psets = read_psets(self._commands)
         self._writable = writable
