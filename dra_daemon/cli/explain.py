@@ -4,12 +4,12 @@ from pathlib import Path
 
 import click
 
-from dra_daemon.cli.options import config_option, json_option
+from dra_daemon.cli.options import complete_pool, config_option, json_option
 from dra_daemon.errors import DraError
 
 
 @click.command()
-@click.argument("pool", required=False)
+@click.argument("pool", required=False, shell_complete=complete_pool)
 @click.option("--at", metavar="TIME", help="A past moment, such as 03:07 or '2026-05-04 03:07'.")
 @config_option
 @json_option

@@ -7,6 +7,7 @@ from dra_daemon.service.verdicts import amount, verdicts
 from dra_daemon.units import format_size
 
 _MOST_RULES = 6
+_WEAKEST_RULE = 0.005
 _CURVE_REACH = 4
 _BAR_WIDTH = 30
 
@@ -60,6 +61,7 @@ def _rules(worth: Worth) -> list[str]:
     rows = [
         (percent(rule.strength), f"{rule.output:.2f}", rule.condition)
         for rule in worth.rules[:_MOST_RULES]
+        if rule.strength >= _WEAKEST_RULE
     ]
     return table((">Strength", ">Output", f"Rules that fired for {worth.pool}"), rows)
 
@@ -78,4 +80,4 @@ def _curve(market: MarketReport, worth: Worth) -> list[str]:
         )
         for unit, value in enumerate(shown, first + 1)
     ]
-    return table((">Unit up to", "", ">Worth", ""), rows)
+    return table((">Growing to", "", ">Is worth", ""), rows)

@@ -25,6 +25,9 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
             width = max(map(len, texts))
             columns.append([align(text, width) for text in texts])
     lines = ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
+    if sys.stdout.isatty():  # A wrapped row would wreck the columns.
+        edge = shutil.get_terminal_size().columns
+        lines = [line if len(line) <= edge else f"{line[: edge - 3]}..." for line in lines]
     return [*map(heading_line, lines[:1]), *lines[1:]]
 
 

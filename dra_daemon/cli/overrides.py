@@ -4,12 +4,12 @@ from pathlib import Path
 
 import click
 
-from dra_daemon.cli.options import config_option
+from dra_daemon.cli.options import complete_pool, config_option
 from dra_daemon.cli.quantities import DURATION, SIZE
 
 
 @click.command()
-@click.argument("pool", required=False)
+@click.argument("pool", required=False, shell_complete=complete_pool)
 @config_option
 def pause(pool: str | None, config_path: Path) -> None:
     """Stop moves for one pool, or for all.
@@ -23,7 +23,7 @@ def pause(pool: str | None, config_path: Path) -> None:
 
 
 @click.command()
-@click.argument("pool", required=False)
+@click.argument("pool", required=False, shell_complete=complete_pool)
 @config_option
 def resume(pool: str | None, config_path: Path) -> None:
     """End a pause, or the dry-run that follows `dra restore`."""
@@ -34,7 +34,7 @@ def resume(pool: str | None, config_path: Path) -> None:
 
 
 @click.command()
-@click.argument("pool")
+@click.argument("pool", shell_complete=complete_pool)
 @click.option("--cpus", type=click.IntRange(1, 1 << 20), metavar="N", help="Logical CPUs.")
 @click.option("--memory", "memory_bytes", type=SIZE, help="A size, such as 8GiB.")
 @click.option("--for", "duration_s", type=DURATION, help="Such as 30m.  [default: until unpinned]")
@@ -59,7 +59,7 @@ def pin(
 
 
 @click.command()
-@click.argument("pool", required=False)
+@click.argument("pool", required=False, shell_complete=complete_pool)
 @config_option
 def unpin(pool: str | None, config_path: Path) -> None:
     """Remove one pool's pin, or all pins."""

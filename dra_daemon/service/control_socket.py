@@ -11,9 +11,9 @@ from typing import NamedTuple
 import msgspec
 
 from dra_daemon.errors import DraError, NoPermissionError
-from dra_daemon.service.listener import CLIENT_TIMEOUT_S, Listener
+from dra_daemon.service.listener import Listener, read_until
 from dra_daemon.service.peers import Peer, peer_of
-from dra_daemon.service.protocol import MAX_REQUEST_BYTES, SOCKET_NAME, Reply, Request
+from dra_daemon.service.protocol import MAX_REQUEST_BYTES, SOCKET_NAME, Reply, Request, plain_number
 
 _REST_PER_SECOND_OF_WORK = 9
 """So unprivileged readers together get at most a tenth of the daemon's time."""
@@ -59,7 +59,7 @@ class ControlSocket:
             reply = Reply(self._handle(_read_request(connection), peer_of(connection)))
         except DraError as error:
             reply = Reply(error=str(error), exit_code=error.exit_code)
-        connection.sendall(msgspec.json.encode(reply) + b"\n")
+        connection.sendall(msgspec.json.encode(reply, enc_hook=plain_number) + b"\n")
 
     def _handle(self, request: Request, peer: Peer) -> object:
         if _may_change(peer):
@@ -79,24 +79,8 @@ class ControlSocket:
 
 def _read_request(connection: socket.socket) -> Request:
     try:
-        line = _read_line(connection)
+        line = read_until(connection, b"\n", MAX_REQUEST_BYTES)
         request: Request = msgspec.json.decode(line, type=Request)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise DraError(f"the daemon did not understand the request: {error}") from None
     return request
-
-
-def _read_line(connection: socket.socket) -> bytes:
-    """One deadline covers the whole line, however slowly it trickles in."""
-    deadline_s = time.monotonic() + CLIENT_TIMEOUT_S
-    received = b""
-    while b"\n" not in received:
-        if len(received) >= MAX_REQUEST_BYTES:
-            raise ValueError(f"it is longer than {MAX_REQUEST_BYTES} bytes")
-        connection.settimeout(max(deadline_s - time.monotonic(), 1e-3))
-        piece = connection.recv(MAX_REQUEST_BYTES - len(received))
-        if not piece:
-            break
-        received += piece
-    connection.settimeout(CLIENT_TIMEOUT_S)
-    return received.partition(b"\n")[0]

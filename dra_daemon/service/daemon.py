@@ -30,7 +30,7 @@ from dra_daemon.service.logs import Log
 from dra_daemon.service.notify import Notifier, Watchdog
 from dra_daemon.service.observer import Observer
 from dra_daemon.service.orders import Orders, amend, pool_notes
-from dra_daemon.service.recovery import restore_recorded
+from dra_daemon.service.recovery import RESTORED, restore_recorded
 from dra_daemon.service.reports import status_report
 from dra_daemon.service.store import Store
 from dra_daemon.service.text import counted
@@ -122,9 +122,10 @@ class Daemon:
         keep_cpus = crashed or upgrading or self._file.config.on_exit == "hold"
         let_go = self._let_go(keep_cpus)
         if self._orders.restored and not (crashed or upgrading):
-            self._store.save_orders(replace(self._orders, restored=False))
+            self._orders = replace(self._orders, restored=False)
+            self._store.save_orders(self._orders)
         if self._running:
-            self._store.save_models(self._loop.export_models())
+            self._save()
             self._observer.flush()
         self._exporter.close()
         self._saver.close(_SAVE_AT_EXIT_S)
@@ -139,7 +140,7 @@ class Daemon:
             os.getpid(),
             self._launch.backend,
             time.monotonic() - self._started_s,
-            str(self._launch.config_path),
+            str(self._file.files[0]),
             self._file.digest,
             self._reload_error,
             self._orders.restored,
@@ -177,7 +178,7 @@ class Daemon:
         self._file, self._reload_error = policy_file, None
         self._configure()
         self._leave_note()
-        message = f"reloaded {self._launch.config_path}; mode is {self._loop.status().mode}"
+        message = f"reloaded {policy_file.files[0]}; mode is {self._loop.status().mode}"
         return self._done(Event("reloaded", message, {"digest": policy_file.digest}), asker)
 
     def override(self, request: protocol.Override, asker: Asker) -> str:
@@ -198,13 +199,12 @@ class Daemon:
             self._backend.restore()
         elif state_dir := self._launch.folders.state_dir:
             restore_recorded(state_dir)
-        message = "restored the original settings; dra stays in dry-run until `dra resume`"
+        message = f"{RESTORED}; dra stays in dry-run until `dra resume`"
         return self._done(Event("restored", message), asker)
 
     def _obey(self, orders: Orders) -> None:
         if orders.restored != self._orders.restored:
-            with locating(self._file):
-                self._loop.reload(self._effective(self._file.config, orders))
+            self._loop.switch_to(self._effective(self._file.config, orders))
         if orders.overrides != self._orders.overrides:
             self._loop.override(orders.overrides)
         self._orders, self._pin_ends_s = orders, -math.inf
@@ -227,7 +227,7 @@ class Daemon:
             now_s = time.monotonic()
             if now_s >= self._models_due_s:
                 self._models_due_s = now_s + SAVE_MODELS_EVERY_S
-                self._store.save_models(self._loop.export_models())
+                self._save()
             if now_s >= self._exporter.due_s:
                 self._exporter.publish(self.status)
             self._desk.answer_waiting()
@@ -238,6 +238,11 @@ class Daemon:
             message = f"reporting failed, but dra carries on: {error!r}"
             fields = {"traceback": traceback.format_exc()}
             self._log(Event("reporting_failed", message, fields, "error"))
+
+    def _save(self) -> None:
+        self._store.save_models(self._loop.export_models())
+        if "overrides" in self._saver.failing:
+            self._store.save_orders(self._orders)
 
     def _expire_pins(self, now_s: float) -> None:
         old = self._orders.overrides
@@ -269,6 +274,8 @@ class Daemon:
 
     def _configure(self) -> None:
         config = self._file.config
+        for subject in ("history", "metrics"):  # They may now be off, or go elsewhere.
+            self._saver.failing.pop(subject, None)
         self._watchdog.expect_looks_every(config.interval)
         self._backlogs.configure(config)
         self._exporter.configure(config.metrics)

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -12,6 +13,22 @@ MAX_UNTRUSTED_CLIENTS = 16
 CLIENT_TIMEOUT_S = 2.0
 _PAUSE_AFTER_UNTRUSTED_S = 0.01
 _BACKLOG = 128
+
+
+def read_until(connection: socket.socket, end: bytes, max_bytes: int) -> bytes:
+    """Up to `end` or the end of input, within one deadline however slowly it trickles in."""
+    deadline_s = time.monotonic() + CLIENT_TIMEOUT_S
+    received = b""
+    while end not in received:
+        if len(received) >= max_bytes:
+            raise ValueError(f"it is longer than {max_bytes} bytes")
+        connection.settimeout(max(deadline_s - time.monotonic(), 1e-3))
+        piece = connection.recv(max_bytes - len(received))
+        if not piece:
+            break
+        received += piece
+    connection.settimeout(CLIENT_TIMEOUT_S)
+    return received.partition(end)[0]
 
 
 class Listener:
@@ -63,7 +80,6 @@ class Listener:
     def _attend(self, connection: socket.socket, seated: bool) -> None:
         try:
             with connection, suppress(OSError):
-                connection.settimeout(CLIENT_TIMEOUT_S)
                 self._serve(connection)
         finally:
             if seated:

@@ -4,6 +4,7 @@ import socket
 from collections.abc import Callable, Iterable, Iterator
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
+from io import BytesIO
 from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, generate_latest
@@ -12,10 +13,12 @@ from prometheus_client.registry import Collector
 
 from dra_daemon.control.look import Mode, PoolState
 from dra_daemon.events import Resource
+from dra_daemon.service.listener import read_until
 from dra_daemon.service.protocol import PoolReport, StatusReport
 from dra_daemon.units import parse_cpu_list
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_MAX_REQUEST_BYTES = 8192
 _ALERTED_EVENTS = ("write_failed", "policy_failed", "save_failed", "backlog_failed")
 """Shown from zero, or `increase()` would miss the first one."""
 
@@ -60,7 +63,17 @@ def render(report: StatusReport | None) -> bytes:
 
 
 def serve_page(page: Callable[[], bytes], connection: socket.socket) -> None:
+    try:
+        request = read_until(connection, b"\r\n\r\n", _MAX_REQUEST_BYTES)
+    except ValueError:
+        return
+
     class Handler(BaseHTTPRequestHandler):
+        def handle(self) -> None:
+            self.rfile.close()
+            self.rfile = BytesIO(request)
+            self.handle_one_request()
+
         def do_GET(self) -> None:
             if self.path.partition("?")[0] != "/metrics":
                 self.send_error(HTTPStatus.NOT_FOUND, explain="Metrics are at /metrics")

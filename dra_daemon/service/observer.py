@@ -72,11 +72,11 @@ class Observer:
         loop, (host, config, overrides) = self._loop, self._described
         return loop.host is host and loop.config is config and loop.overrides is overrides
 
-    def explanation(self) -> Explanation:
+    def explanation(self, with_curves: bool = True) -> Explanation:
         assert self._loop.last
         moves = {id(timed): timed for timed in self._last_moves.values()}.values()
         in_order = tuple(sorted(moves, key=lambda timed: timed.time_s))
-        return reports.explanation(self._loop, self._loop.last, in_order)
+        return reports.explanation(self._loop, self._loop.last, in_order, with_curves)
 
     def flush(self) -> None:
         if self._recording and self._loop.last:

@@ -1,6 +1,6 @@
 """What passes over the control socket: one JSON line each way. Commands import it: no numpy."""
 
-from typing import Annotated, ClassVar, Generic, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, SupportsIndex, TypeAlias, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -11,6 +11,11 @@ MAX_REQUEST_BYTES = 4096
 
 Answer = TypeVar("Answer")
 Quantity: TypeAlias = Annotated[int, Meta(ge=1, le=2**62)]
+
+
+def plain_number(value: Any) -> int | float:
+    """An `enc_hook` for numpy's scalars and for the policy file's `Bytes` and `Seconds`."""
+    return int(value) if isinstance(value, SupportsIndex) else float(value)
 
 
 class _Request(Struct, frozen=True, kw_only=True, tag_field="command", tag=str.lower):

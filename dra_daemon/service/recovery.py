@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from dra_daemon.backends.registry import open_backend
 from dra_daemon.backends.undo import recorded_backend
 from dra_daemon.config.directories import find_runtime_dir, find_state_dir
 from dra_daemon.errors import DraError, InputError, NoPermissionError, NotRunningError
@@ -27,14 +26,16 @@ from dra_daemon.service.orders import ORDERS_FILE, Orders
 from dra_daemon.service.protocol import Restore
 from dra_daemon.service.stored import StoredFile
 
+RESTORED = "restored the original settings"
 PATIENCE_S = 20.0
 _RETRY_S = 0.1
 _NO_RESTART_AFTER = (str(InputError.exit_code), str(NoPermissionError.exit_code))
 
 
 class Folders(NamedTuple):
-    state: Path
     runtime: Path
+    states: list[Path]
+    """The policy's, and the last daemon's if the policy has been edited since."""
 
 
 def restore_recorded(state_dir: Path, keep_cpus: bool = False) -> bool:
@@ -42,6 +43,8 @@ def restore_recorded(state_dir: Path, keep_cpus: bool = False) -> bool:
     name = recorded_backend(state_dir)
     if name is None:
         return False
+    from dra_daemon.backends.registry import open_backend  # Slow, and every stop comes this way.
+
     with closing(open_backend(name, state_dir)) as backend:
         backend.restore(keep_cpus)
     return True
@@ -50,28 +53,22 @@ def restore_recorded(state_dir: Path, keep_cpus: bool = False) -> bool:
 def restore_now(config_path: Path, patience_s: float = PATIENCE_S) -> str:
     folders = _folders(config_path)
     deadline_s = time.monotonic() + patience_s
-    killed = False
     while True:
         try:
-            with _locked(folders):
-                restored = restore_recorded(folders.state)
-            outcome = "restored the original settings" if restored else "nothing to restore"
-            return f"killed the daemon, which did not answer, and {outcome}" if killed else outcome
+            return _restore_unattended(folders) or "nothing to restore"
         except AlreadyRunningError as running:
             lock = running.lock
-        left_s = deadline_s - time.monotonic()
-        if left_s > 0:
-            # No answer may mean that it is starting or stopping, or is another `dra restore`.
-            with suppress(NotRunningError, NoAnswerError):
-                if not killed:
-                    return ask(folders.runtime, Restore(), str, left_s)
-            time.sleep(_RETRY_S)
-        elif killed:
-            raise DraError(f"a process still holds {lock}; stop it, then run `dra restore` again")
+        if (left_s := deadline_s - time.monotonic()) <= 0:
+            return _restore_by_force(folders, lock)
+        try:
+            outcome = ask(folders.runtime, Restore(), str, left_s)
+        except (NotRunningError, NoAnswerError):
+            time.sleep(_RETRY_S)  # It may be starting or stopping, or be another `dra restore`.
         else:
-            _stay_restored(folders.state)
-            _kill_holder(lock)
-            killed, deadline_s = True, time.monotonic() + PATIENCE_S
+            for state_dir in folders.states:  # The daemon answers only for its own.
+                with suppress(AlreadyRunningError), _locked([state_dir / STATE_LOCK]):
+                    restore_recorded(state_dir)
+            return outcome
 
 
 def restore_after_exit(config_path: Path, environment: Mapping[str, str]) -> str | None:
@@ -86,24 +83,46 @@ def restore_after_exit(config_path: Path, environment: Mapping[str, str]) -> str
     )
     keep_cpus = restarts or bool(note and note.hold_on_exit) or is_upgrading(folders.runtime)
     try:
-        with _locked(folders):
-            if not restore_recorded(folders.state, keep_cpus):
-                return None
+        return _restore_unattended(folders, keep_cpus)
     except AlreadyRunningError:
         return "another dra is running, so its settings stay"
-    return "lifted memory limits, kept the CPU split" if keep_cpus else "restored the originals"
 
 
 def _folders(config_path: Path) -> Folders:
     runtime_dir = find_runtime_dir(config_path)
-    note = read_note(runtime_dir)
-    return Folders(Path(note.state_dir) if note else find_state_dir(config_path), runtime_dir)
+    states = {find_state_dir(config_path)}
+    if note := read_note(runtime_dir):
+        states.add(Path(note.state_dir))
+    return Folders(runtime_dir, sorted({state_dir.resolve() for state_dir in states}))
+
+
+def _restore_unattended(folders: Folders, keep_cpus: bool = False) -> str | None:
+    with _locked([folders.runtime / RUNTIME_LOCK, *(one / STATE_LOCK for one in folders.states)]):
+        restored = [restore_recorded(state_dir, keep_cpus) for state_dir in folders.states]
+    if not any(restored):
+        return None
+    return "lifted memory limits, kept the CPU split" if keep_cpus else RESTORED
+
+
+def _restore_by_force(folders: Folders, lock: Path) -> str:
+    for state_dir in folders.states:
+        _stay_restored(state_dir)
+    _kill_holder(lock)
+    deadline_s = time.monotonic() + PATIENCE_S
+    while time.monotonic() < deadline_s:
+        time.sleep(_RETRY_S)
+        with suppress(AlreadyRunningError):
+            outcome = _restore_unattended(folders) or "nothing to restore"
+            return f"killed the daemon, which did not answer; {outcome}"
+        with suppress(NotRunningError, NoAnswerError):  # It may have been restarted already.
+            return ask(folders.runtime, Restore(), str, PATIENCE_S)
+    raise DraError(f"a process still holds {lock}; stop it, then run `dra restore` again")
 
 
 @contextmanager
-def _locked(folders: Folders) -> Iterator[None]:
+def _locked(locks: list[Path]) -> Iterator[None]:
     with ExitStack() as held:
-        for lock in (folders.runtime / RUNTIME_LOCK, folders.state / STATE_LOCK):
+        for lock in locks:
             try:
                 if lock.parent.is_dir():
                     hold_lock(lock, held)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from dra_daemon.backends.interface import Host
 from dra_daemon.control.look import Look, PoolStatus, Status
 from dra_daemon.control.loop import Loop
@@ -144,7 +146,9 @@ def summary(status: Status, look: Look) -> str:
     return "; ".join(parts)
 
 
-def explanation(loop: Loop, look: Look, moves: tuple[TimedEvent, ...] = ()) -> Explanation:
+def explanation(
+    loop: Loop, look: Look, moves: tuple[TimedEvent, ...], with_curves: bool
+) -> Explanation:
     status = loop.status()
     valuations = {(one.resource, one.pool): one for one in loop.explain()}
     sizes: dict[Resource, int] = {"cpu": status.cpus_per_unit, "memory": status.memory_block_bytes}
@@ -162,7 +166,7 @@ def explanation(loop: Loop, look: Look, moves: tuple[TimedEvent, ...] = ()) -> E
                 _short(market.busy[row]),
                 _short(market.waiting[row]),
                 float(market.transfer_cost[row]),
-                **_valued(valuations.get((resource, pool.name))),
+                **_valued(valuations.get((resource, pool.name)), with_curves),
             )
             for row, pool in enumerate(status.pools)
             if (pool.max_cpus if resource == "cpu" else pool.max_memory_bytes)
@@ -174,14 +178,18 @@ def explanation(loop: Loop, look: Look, moves: tuple[TimedEvent, ...] = ()) -> E
     )
 
 
-def _valued(valuation: Valuation | None) -> dict[str, Any]:
+def _valued(valuation: Valuation | None, with_curve: bool) -> dict[str, Any]:
     if valuation is None:
         return {}
     rules = sorted(valuation.rules, key=lambda rule: -rule.strength)
     return {
         "gain": _short(valuation.gain),
         "loss": _short(valuation.loss),
-        "curve": tuple(map(_short, valuation.curve)),
+        "curve": tuple(
+            np.nan_to_num(valuation.curve).clip(-_LARGEST, _LARGEST).round(_DIGITS).tolist()
+        )
+        if with_curve
+        else (),
         "rules": tuple(
             Rule(rule.condition, _short(rule.strength), _short(rule.output)) for rule in rules
         ),

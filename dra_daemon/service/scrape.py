@@ -7,6 +7,7 @@ import urllib.request
 from collections.abc import Iterator
 from functools import cache
 from http.client import HTTPException
+from itertools import islice
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
@@ -20,7 +21,7 @@ def sum_series(page: bytes, selector: str) -> float:
     (wanted,) = _samples(f"{selector} 0", "`metric` is not a name with optional labels")
     # Parsing is slow and holds the interpreter's lock, so parse only the lines that matter.
     pattern = b"\n(" + re.escape(wanted.name.encode()) + rb"[ \t{][^\r\n]{1,4096})(?![^\r\n])"
-    lines = re.findall(pattern, b"\n" + page)
+    lines = [match[1] for match in islice(re.finditer(pattern, b"\n" + page), MAX_SERIES + 1)]
     if len(lines) > MAX_SERIES:
         raise ValueError(f"{wanted.name} has more than {MAX_SERIES} series")
     text = b"\n".join(lines).decode(errors="replace")

@@ -98,7 +98,7 @@ def _best_trade(market: MarketReport, takers: list[Worth], givers: list[Worth], 
         return f"{none}: limits, pins and pauses leave no pool to trade with."
     taker, giver = max(pairs, key=lambda pair: _bid(pair[0]) - _price(pair[1]))
     terms = (
-        f"{amount(market, 1)} is worth {taker.gain:.2f} to {taker.pool} and {giver.loss:.2f} to "
+        f"one unit is worth {taker.gain:.2f} to {taker.pool} and {giver.loss:.2f} to "
         f"{giver.pool}, and moving it costs {taker.transfer_cost + giver.transfer_cost:.2f}"
     )
     if _bid(taker) > _price(giver):

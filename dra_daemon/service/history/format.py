@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from dra_daemon.service.protocol import Explanation, TimedEvent
+from dra_daemon.service.protocol import Explanation, TimedEvent, plain_number
 
 FOLDER = "history"
 HEADER = b"dra history 1\n"
@@ -67,7 +67,7 @@ def segment_path(folder: Path, number: int) -> Path:
 
 
 def encode_frame(chunk: Chunk, first_s: float, last_s: float) -> bytes:
-    packed = zlib.compress(msgspec.msgpack.encode(chunk), 1)
+    packed = zlib.compress(msgspec.msgpack.encode(chunk, enc_hook=plain_number), 1)
     return _FRAME.pack(len(packed), first_s, last_s) + packed
 
 

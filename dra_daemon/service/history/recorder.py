@@ -38,7 +38,9 @@ _MEASURED, _WEIGHT, _CPUS, _LIVE_CPUS, _LIMIT, _LIVE_LIMIT, _USED, _WORKING_SET,
 
 
 class Recorder:
-    def __init__(self, state_dir: Path, saver: Saver, explain: Callable[[], Explanation]) -> None:
+    def __init__(
+        self, state_dir: Path, saver: Saver, explain: Callable[[bool], Explanation]
+    ) -> None:
         self.limits = History()
         self._files = SegmentFiles(state_dir / FOLDER)
         self._saver = saver
@@ -107,11 +109,11 @@ class Recorder:
         self._saver.save("history", self._write)
 
     def _add_explanation(self, with_curves: bool) -> None:
-        explanation = self._explain()
+        explanation = self._explain(with_curves)
         self._explained_s = explanation.time_s
         if with_curves:
             self._curves_s = explanation.time_s
-        self._explanations.append(_abridged(explanation, with_curves))
+        self._explanations.append(_abridged(explanation))
 
     def _show(self, holdings: Holdings, cpus_column: int, limit_column: int) -> None:
         if holdings is not self._shown.get(cpus_column):
@@ -125,16 +127,11 @@ class Recorder:
             self._files.append(encode_frame(chunk, first_s, last_s), last_s, self.limits)
 
 
-def _abridged(explanation: Explanation, with_curves: bool) -> Explanation:
+def _abridged(explanation: Explanation) -> Explanation:
     markets = tuple(
         replace(
             market,
-            pools=tuple(
-                replace(
-                    worth, curve=worth.curve if with_curves else (), rules=worth.rules[:_RULES_KEPT]
-                )
-                for worth in market.pools
-            ),
+            pools=tuple(replace(worth, rules=worth.rules[:_RULES_KEPT]) for worth in market.pools),
         )
         for market in explanation.markets
     )

@@ -1,0 +1,94 @@
+import io
+import json
+import os
+import pty
+import re
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+from dra_daemon.events import Event
+from dra_daemon.service.logs import Log, message_id
+
+ROOT = Path(__file__).parents[2]
+MOVE = Event("move", "moved to w\x1b[2J\neb 100%s", {"to": "w\neb", "units": 2, "dry_run": False})
+
+
+def test_a_pipe_gets_one_json_line_per_event():
+    Log(stream := io.StringIO())(MOVE)
+    (line,) = stream.getvalue().splitlines()
+    assert line.startswith('{"event": "move"')
+    assert json.loads(line).items() >= {"message": MOVE.message, **MOVE.fields}.items()
+
+
+def test_a_terminal_gets_the_message_as_text():
+    screen, terminal = pty.openpty()
+    with os.fdopen(terminal, "w") as stream:
+        Log(stream)(MOVE)
+        shown = os.read(screen, 4096).decode()
+    os.close(screen)
+    assert r"moved to w\x1b[2J\neb 100%s" in shown
+
+
+def test_the_journal_gets_fields_only_when_it_is_stderr(tmp_path, monkeypatch):
+    sent = []
+    journal = types.SimpleNamespace(sendv=lambda *fields: sent.append(fields))
+    monkeypatch.setitem(sys.modules, "systemd.journal", journal)
+    with (tmp_path / "journal").open("w") as stream, (tmp_path / "file").open("w") as redirected:
+        stat = os.fstat(stream.fileno())
+        monkeypatch.setenv("JOURNAL_STREAM", f"{stat.st_dev}:{stat.st_ino}")
+        Log(stream)(MOVE)
+        Log(redirected)(MOVE)
+        monkeypatch.setitem(sys.modules, "systemd.journal", None)
+        Log(stream)
+    (fields,) = sent
+    assert set(fields) == {
+        rb"MESSAGE=moved to w\x1b[2J\neb 100%s",
+        b"MESSAGE_ID=ecdfa898d5f15d0f83e3fd1d8397d244",
+        b"PRIORITY=6",
+        b"SYSLOG_IDENTIFIER=dra",
+        b"DRA_EVENT=move",
+        b"DRA_TO=w\neb",
+        b"DRA_UNITS=2",
+        b"DRA_DRY_RUN=false",
+    }
+    assert json.loads((tmp_path / "file").read_text())["event"] == "move"
+    assert json.loads((tmp_path / "journal").read_text())["event"] == "journal_unavailable"
+
+
+def test_repeated_trouble_is_limited_per_pool_and_counted():
+    now_s = 0
+    log = Log(stream := io.StringIO(), lambda: now_s)
+    for now_s in range(61):
+        log(Event("write_failed", f"attempt {now_s}", {"pool": "web"}, "warning"))
+        log(MOVE)
+    log(Event("write_failed", "first", {"pool": "db"}, "warning"))
+    lines = [json.loads(line) for line in stream.getvalue().splitlines()]
+    failures = [(line["message"], line.get("suppressed")) for line in lines if "pool" in line]
+    assert failures == [
+        *((f"attempt {second}", None) for second in range(3)),
+        ("attempt 60", 57),
+        ("first", None),
+    ]
+    assert len(lines) - len(failures) == 61
+    assert log.counts() == {"write_failed": 62, "move": 61}
+
+
+def test_a_log_that_cannot_be_written_raises_nothing():
+    reader, writer = os.pipe()
+    os.close(reader)
+    stream = os.fdopen(writer, "w")
+    assert Log(stream)(MOVE)
+    with pytest.raises(BrokenPipeError):
+        stream.close()
+
+
+def test_every_event_is_documented():
+    source = "".join(path.read_text() for path in (ROOT / "dra_daemon").rglob("*.py"))
+    names = set(re.findall(r'\bEvent\(\s*"(\w+)"', source))
+    page = (ROOT / "docs/logs.md").read_text()
+    assert "move" in names
+    assert {name for name in names if f"`{name}`" not in page} == set()
+    assert message_id("move") in page
