@@ -180,6 +180,18 @@ def test_memory_figures(tree, watch, swap_free, swap_max, swappiness, unreclaima
     assert memory.unmanaged_bytes == (4000 - 1024 - 2000 - 600) * MIB
 
 
+def test_a_heap_that_thrashes_in_swap_counts_as_unreclaimable(tree, watch):
+    tree.add_cgroup("db")
+    meminfo(tree, MemTotal=4 * GIB, MemAvailable=2 * GIB, SwapFree=4 * GIB)
+    hold(tree, "db", GIB, active_anon=GIB, workingset_refault_anon=5)
+    sampler = watch("db")
+    assert sampler.measure(1.0).memory.unreclaimable_bytes[0] == 0
+    hold(tree, "db", GIB, active_anon=GIB, workingset_refault_anon=900)
+    stall(tree, "db", "memory.pressure", 0.5)
+    for time_s, expected in ((2.0, GIB), (300.0, GIB), (700.0, 0)):
+        assert sampler.measure(time_s).memory.unreclaimable_bytes[0] == expected
+
+
 def test_a_thrashing_pool_shows_although_its_use_stands_still(tree, watch):
     tree.add_cgroup("db")
     hold(tree, "db", GIB, inactive_file=GIB, workingset_refault_file=500)

@@ -16,6 +16,8 @@ PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _DRIFT_BYTES = 2 * MIB
 _LONGEST_UNREAD_S = 8.0
 _NOTICEABLE_STALL = 1e-3
+_THRASHING_STALL = 0.1
+_HOT_HEAP_S = 600.0
 
 
 class HostMemory(NamedTuple):
@@ -58,9 +60,9 @@ class MemoryGauge:
 
     def _forget(self) -> None:
         self._stalled_us: int | None = None
-        self._due_s = self._read_s = -math.inf
+        self._due_s = self._read_s = self._hot_until_s = -math.inf
         self._used_bytes = self._idle_bytes = self._cache_bytes = self._swappable = 0
-        self._refaults = 0
+        self._refaults = self._swap_ins = 0
         self._refault_rate = 0.0
 
     def read(
@@ -81,7 +83,7 @@ class MemoryGauge:
             or stall > _NOTICEABLE_STALL
             or not -_DRIFT_BYTES < used - self._used_bytes < _DRIFT_BYTES
         ):
-            self._read_stat(now_s, used, swap)
+            self._read_stat(now_s, used, swap, stall)
         return used, self._idle_bytes, self._cache_bytes, self._swappable, self._refault_rate, stall
 
     def close(self) -> None:
@@ -89,15 +91,20 @@ class MemoryGauge:
             file.close()
         self._forget()
 
-    def _read_stat(self, now_s: float, used_bytes: int, swap: bool) -> None:
+    def _read_stat(self, now_s: float, used_bytes: int, swap: bool, stall: float) -> None:
         stat = self._stat.read()
         self._idle_bytes = field(stat, b"inactive_file ")
         self._cache_bytes = cache_bytes(stat) + field(stat, b"slab_reclaimable ")
-        self._swappable = self._swappable_bytes(stat) if swap else 0
+        swap_ins = field(stat, b"workingset_refault_anon ")
+        if swap_ins > self._swap_ins and stall > _THRASHING_STALL:
+            # Swap is a way out only for a cold heap. This one comes straight back.
+            self._hot_until_s = now_s + _HOT_HEAP_S
+        self._swap_ins = swap_ins
+        self._swappable = self._swappable_bytes(stat) if swap and now_s > self._hot_until_s else 0
         # Kernels before 5.9 have one counter, without a suffix.
-        refaults = (
-            field(stat, b"workingset_refault_file ") + field(stat, b"workingset_refault_anon ")
-        ) or field(stat, b"workingset_refault ")
+        refaults = (field(stat, b"workingset_refault_file ") + swap_ins) or field(
+            stat, b"workingset_refault "
+        )
         period_s = max(now_s - self._read_s, 1e-3)
         self._refault_rate = max(refaults - self._refaults, 0) * PAGE_BYTES / period_s
         # The kernel updates these figures up to 2 s late, so look again soon after any change.
