@@ -43,6 +43,7 @@ mkdir "$root/usr/bin"
 printf '#!/usr/lib/dra/bin/python -IB\nfrom dra_daemon.cli import main\n\nmain()\n' >"$root/usr/bin/dra"
 chmod 755 "$root/usr/bin/dra"
 "$source/deploy/stage.sh" "$venv/bin/python" "$root" /usr/share /lib/systemd/system
+"$venv/bin/python" -IB "$source/deploy/man/generate.py" "$root/usr/share/man"
 gzip -9n "$root"/usr/share/man/man*/*
 install -D -m 644 -t "$root/usr/share/doc/dra" "$source/README.md"
 install -D -m 644 -t "$root/usr/share/doc/dra/docs" "$source"/docs/*.md

@@ -18,7 +18,8 @@ from dra_daemon.backends.registry import backend_name, open_backend
 from dra_daemon.config.schema import Config
 from dra_daemon.control.limits import check_limits
 
-_READ_ONLY_FOLDERS = ("/usr", "/boot", "/etc", "/home", "/root", "/run/user")
+_WRITABLE_FOLDERS = ("/run", "/var/run", "/var/lib")
+_PRIVATE_FOLDERS = ("/tmp", "/var/tmp")
 
 
 class Review(Struct, frozen=True):
@@ -66,15 +67,20 @@ def _reported(config: Config, host: Host) -> Iterator[Finding]:
 def _beyond_sandbox(config: Config) -> Iterator[Finding]:
     """What works from a shell, but not inside dra.service."""
     for path in (config.state_dir, config.runtime_dir, config.metrics.textfile):
-        if path and any(map(path.is_relative_to, _READ_ONLY_FOLDERS)):
+        if path and not any(map(path.is_relative_to, _WRITABLE_FOLDERS)):
             yield Finding(
                 "warning",
                 "lacks",
-                f"dra.service may not write to {path}. Choose a path under /var or /run, or add "
-                "ReadWritePaths= with `systemctl edit dra`.",
+                f"dra.service may not write to {path}. Choose a path under /var/lib or /run, "
+                "or add ReadWritePaths= with `systemctl edit dra`.",
             )
     for name, pool in config.pools.items():
-        host = pool.backlog and urlsplit(pool.backlog.url or "").hostname
+        if not pool.backlog:
+            continue
+        if (file := pool.backlog.file) and any(map(file.is_relative_to, _PRIVATE_FOLDERS)):
+            message = f"Pool {name}: dra.service has its own /tmp. Move {file} to /run."
+            yield Finding("warning", "lacks", message)
+        host = urlsplit(pool.backlog.url or "").hostname
         if host and not re.fullmatch(r"localhost|127(\.\d+){3}|::1", host):
             yield Finding(
                 "warning",

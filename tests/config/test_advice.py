@@ -66,7 +66,9 @@ def test_what_the_host_lacks_is_passed_on(read, tree):
 
 def test_what_the_unit_may_not_reach(read, tree):
     extra = "  q: {unit: q.slice, backlog: {url: 'http://%s/', metric: m}}\nstate_dir: %s"
-    assert "dra.service" not in messages(review(read(POLICY + extra % ("[::1]:80", "/srv")), tree))
+    assert "dra.service" not in messages(
+        review(read(POLICY + extra % ("[::1]:80", "/run/x")), tree)
+    )
     text = messages(review(read(POLICY + extra % ("queue.example", "/home/dra")), tree))
     assert "not queue.example" in text
     assert "may not write to /home/dra" in text

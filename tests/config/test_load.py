@@ -1,7 +1,10 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from dra_daemon.config import document
 from dra_daemon.config.directories import find_runtime_dir, find_state_dir
@@ -253,3 +256,29 @@ def test_the_effective_policy_loads_back_equal(read, defaults):
         "reserve: {cpu_ids: [0-3, 8]}\n"
     )
     assert read(to_yaml(to_plain(config, defaults=defaults))) == config
+
+
+FRAGMENTS = st.sampled_from(
+    [*":-,[]{}&*!#%'\"\n\t 019.e", "<<: ", "null", "off", "inf", "\\ud800", "\\0", "é", "http://["]
+)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None, database=None)
+@given(st.data())
+def test_no_edit_gives_a_traceback(tmp_path_factory, data):
+    text = (
+        WEB + "    cpus: {min: 2, max: 50%}\n    memory: {min: 1G}\n    numa_nodes: [0]\n"
+        '    backlog: {url: "http://localhost", max_age: 5s}\n'
+        "    schedule: [{days: mon-fri, from: 22:00, weight: 2}]\n"
+        'reserve: {cpu_ids: 0-1}\ntimezone: "UTC"\nstate_dir: "/x"\n'
+    )
+    start = data.draw(st.integers(0, len(text)))
+    end = start + data.draw(st.integers(0, 8))
+    path = tmp_path_factory.getbasetemp() / "edited.yaml"
+    path.write_text(text[:start] + "".join(data.draw(st.lists(FRAGMENTS, max_size=3))) + text[end:])
+    assert find_state_dir(path).is_absolute()
+    try:
+        load(path)
+    except InputError as error:
+        assert re.match(rf"{re.escape(str(path))}:\d+: ", str(error))
+        assert str(error).isprintable()
