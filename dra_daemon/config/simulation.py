@@ -41,6 +41,9 @@ class Simulation(Section, frozen=True):
     reclaim_rate: Annotated[
         Bytes, Meta(ge=1, description="Bytes a second at which one pool's cache can be freed.")
     ] = Bytes(512 * MIB)
+    shown_stall: Annotated[
+        float, Meta(gt=0, le=1, description="The share of stall on cache that the kernel reports.")
+    ] = 1.0
 
     def __post_init__(self) -> None:
         if self.cpus % self.threads_per_core:
