@@ -1,0 +1,1 @@
+"""The workload and the queueing formulas of the DRA-FRL paper."""
