@@ -67,7 +67,7 @@ def room_findings(room: Room) -> Iterator[Finding]:
         yield Finding(
             "warning",
             "room",
-            f"Only {room.movable_cpus} of {room.cpus} CPUs can move, too few for dra to gain "
+            f"{room.movable_cpus} of {room.cpus} CPUs can move, too few for dra to gain "
             "much. Widen the limits, or, unless the pools need private cores, share the CPUs "
             "with cpu.weight (CPUWeight= in systemd), which leaves none idle.",
         )

@@ -1,5 +1,7 @@
 """Mistakes that span several keys and show without a host."""
 
+from collections.abc import Mapping
+
 from dra_daemon.config.schedule import pool_variants
 from dra_daemon.config.schema import OTHER, Config, Pool, ScheduledCpus, ScheduledMemory
 from dra_daemon.config.shapes import keys_of
@@ -56,19 +58,33 @@ def _check_limits(name: str, pool: Pool) -> None:
                     ("pools", name, "schedule", index, resource),
                     f"the pool does not manage this. Give it `{resource}: {{}}` or limits.",
                 )
+    _check_order(name, pool, {})
+
+
+def check_limit_order(config: Config, host_cpus: int, host_memory_bytes: int) -> None:
+    """Whether `min: 8` is above `max: 25%` shows only on a host."""
+    for name, pool in config.pools.items():
+        _check_order(name, pool, {"cpus": host_cpus, "memory": host_memory_bytes})
+
+
+def _check_order(name: str, pool: Pool, totals: Mapping[str, int]) -> None:
     for when, variant in pool_variants(pool):
         for resource, limits in (("cpus", variant.cpus), ("memory", variant.memory)):
             if limits is None or limits.max is None:
                 continue
-            if (
-                limits.min.is_percent == limits.max.is_percent
-                and limits.min.value > limits.max.value
-            ):
+            least, most, where = limits.min.value, limits.max.value, ""
+            if limits.min.is_percent != limits.max.is_percent:
+                if not (total := totals.get(resource)):
+                    continue
+                # Percentages round down, but never to nothing.
+                least, most = int(limits.min.of(total)), max(1, int(limits.max.of(total)))
+                where = " on this host"
+            if least > most:
                 key = ("schedule",) if when else (resource, "min")
                 raise PolicyKeyError(
                     ("pools", name, *key),
                     f"{f'on {when}, {resource} ' if when else ''}min {limits.min.written()} "
-                    f"is above max {limits.max.written()}. Lower min or raise max.",
+                    f"is above max {limits.max.written()}{where}. Lower min or raise max.",
                 )
 
 

@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from click.testing import CliRunner
 
 from dra_daemon.cli import dra
@@ -37,9 +38,10 @@ def test_check_says_what_is_left_to_move(write):
     assert json.loads(run("check", "--json", "--config", path).stdout)["room"]["movable_cpus"] == 10
 
 
-def test_minimums_beyond_the_host_exit_78_with_their_line(write):
+@pytest.mark.parametrize("limits", ["min: 40", "min: 8, max: 25%", "min: 50%, max: 2"])
+def test_minimums_that_this_host_cannot_meet_exit_78_with_their_line(write, limits):
     write(TRACE, "demand.csv")
-    path = write(SCENARIO.replace("min: 4", "min: 40"))
+    path = write(SCENARIO.replace("min: 4", limits))
     result = run("check", "--json", "--config", path)
     assert result.exit_code == 78
     assert result.stderr.startswith(f"dra: {path}:4: pools.web.cpus.min: ")
