@@ -44,6 +44,7 @@ class CpuLedger:
         self._in_step_with: CpuSets | None = None
         self._owned = [self._units_in(intended.get(name, _NONE)) for name in roster.names]
         self._written: list[int] = []
+        self._swappable: list[int] = []
         self._minimum, self._maximum = bounds.minimum, bounds.maximum
         self._fitted: Counts | None = None
         self.cpus: CpuSets = tuple(intended.get(name, _NONE) for name in roster.names)
@@ -87,7 +88,7 @@ class CpuLedger:
     def settle(self, counts: Counts, sample: Sample) -> tuple[SetCpus, ...]:
         """Intend these counts, and return the writes in an order that never shares a CPU."""
         if counts is not self.held:
-            owned = self._placer.place(self._owned, counts.tolist())
+            owned = self._placer.place(self._owned, counts.tolist(), self._swappable)
             before = self.held
             self._intend(owned)
             if self._holding_time:
@@ -142,6 +143,8 @@ class CpuLedger:
         self.cpus = tuple(self._cpus_in(pool, units) for pool, units in enumerate(owned))
         self._owned, self.held, self._in_step_with = owned, _sizes(owned), None
         self._written = np.flatnonzero(self._managed & ~untouchable & ~roster.rehearsed).tolist()
+        movable = self._managed & ~untouchable & (bounds.min_hold_s == 0)
+        self._swappable = np.flatnonzero(movable).tolist()
 
         fixed = untouchable & (self.held > 0)
         minimum = np.where(fixed, self.held, bounds.minimum)

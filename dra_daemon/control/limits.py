@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from dra_daemon.arrays import Counts, Flags, Floats
 from dra_daemon.backends.interface import Host, PoolFacts
+from dra_daemon.config.rules import check_limit_order
 from dra_daemon.config.schedule import variants
 from dra_daemon.config.schema import Config, Pool
 from dra_daemon.control.overrides import Overrides, Pin
@@ -68,6 +69,7 @@ class Limits(Struct, frozen=True):
 
 def check_limits(config: Config, host: Host) -> None:
     """Raise `PolicyKeyError` if this host cannot give every pool its minimums at all hours."""
+    check_limit_order(config, len(host.cpus), host.memory_bytes)
     for variant in variants(config):
         Placer(host, variant)
         _check_minimums(variant, host, {})
