@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dra_daemon.arrays import Floats
+from dra_daemon.arrays import Counts, Floats
 from dra_daemon.policies.interface import Market, Proposal
 
 
@@ -47,3 +47,22 @@ def exchange(worth: Floats, market: Market) -> Proposal:
             if counts[seller] > market.minimum[seller]
             else np.inf
         )
+
+
+def exchange_nearby(worth: Floats, market: Market) -> Counts:
+    """Each pool's change under `exchange`, from only the units near what it holds.
+
+    The left half of `worth` ends with the last unit held, and the right half starts with the
+    next. Rows must fall, so that all bids and asks can be matched at once.
+    """
+    pools, reach = len(worth), worth.shape[1] // 2
+    nth, cost = np.arange(reach), market.transfer_cost[:, None]
+    may_buy = nth < (market.maximum - market.held)[:, None]
+    may_sell = nth[::-1] < (market.held - market.minimum)[:, None]
+    # Negated, so that the best bids sort first, as the best asks do.
+    bids = np.where(may_buy, cost - worth[:, reach:], np.inf).ravel()
+    asks = np.where(may_sell, cost + worth[:, :reach], np.inf).ravel()
+    buyers, sellers = bids.argsort(kind="stable"), asks.argsort(kind="stable")
+    trades = np.count_nonzero(bids[buyers] + asks[sellers] < 0.0)
+    bought = np.bincount(buyers[:trades] // reach, minlength=pools)
+    return bought - np.bincount(sellers[:trades] // reach, minlength=pools)

@@ -1,52 +1,225 @@
-"""What each CPU is worth to each pool: the chance that it will be needed, times the weight."""
+"""What each CPU is worth to each pool: the learned chance that it is needed, times a price.
+
+A look reads the queues, updates the estimate of demand, fires the rules, prices the pools and
+trades. docs/learning.md explains each step.
+"""
+
+import math
 
 import numpy as np
+from msgspec.structs import astuple
 
-from dra_daemon.policies.exchange import exchange
-from dra_daemon.policies.interface import Model, Observation, Proposal, Setup, Valuation
+from dra_daemon.arrays import Counts, Floats
+from dra_daemon.policies.dra import cpu_model
+from dra_daemon.policies.dra.cpu_curves import LEVELS, Curves
+from dra_daemon.policies.dra.cpu_demand import Demand, Step
+from dra_daemon.policies.dra.cpu_prices import Prices, prices
+from dra_daemon.policies.dra.cpu_queues import STEP_S, Queues, Reading
+from dra_daemon.policies.dra.cpu_rhythm import Rhythm
+from dra_daemon.policies.exchange import exchange_nearby
+from dra_daemon.policies.interface import (
+    FiredRule,
+    Market,
+    Model,
+    Observation,
+    Proposal,
+    Setup,
+    Valuation,
+)
 
-FAST_LOOK_S = 0.1
+_ALERT_S = 2.0
+"""Looks stay quick for this long after the last sign that a move could help."""
+_UNCHANGED_TASKS = 0.2
+_REVALUE_AFTER_S = 10.0
+_LESSON_LOOKS, _LESSON_S = 20, 5.0
+_GOING_RATE_MEMORY_S = 1.5
+_NEEDED_FROM = 0.55
+"""A unit counts as needed once about half of it would be used."""
 
 
 class CpuTrader:
     def __init__(self, setup: Setup) -> None:
-        self._setup = setup
+        pools = len(setup.pools)
         self.next_look_s = setup.interval_s
         self.wake_on_pressure = True
-        self._use = np.zeros(len(setup.pools))
-        self._valuations: tuple[np.ndarray, Proposal] | None = None
+        self._setup = setup
+        self._queues = Queues(pools)
+        self._demand = Demand(pools, setup.cpu_units, setup.learning)
+        self._curves = Curves(pools)
+        self._rhythms = [Rhythm() for _ in range(pools)]
+        self._first_beat_s = math.inf
+        self._lesson: list[tuple[float, float, Floats, Step]] = []
+        self._going_rate = 0.0
+        """What a CPU has lately been worth at the margin, per second."""
+        self._alert_until_s = math.inf
+        self._last: tuple[Observation, Reading, Prices] | None = None
 
     def propose(self, seen: Observation) -> Proposal | None:
-        cpu, units = seen.cpu, self._setup.cpu_units
-        rate = 1 - 0.7 ** (seen.elapsed_s / FAST_LOOK_S) if self._valuations else 1.0
-        self._use += rate * seen.measured * (cpu.busy - self._use)
-        waiting = cpu.waiting * seen.measured * (cpu.busy > 0.5 * cpu.held)
-        need = self._use + np.minimum(waiting / 4, units / 2)
-        spread = 0.5 * np.sqrt(self._use + 0.2) + 0.2
-        excess = (np.arange(units + 1) + 0.5 - need[:, None]) / spread[:, None]
-        price = seen.weights * (1 + np.minimum(waiting, 8) / 2)
-        worth = price[:, None] * (1 - np.tanh(0.85 * excess)) / 2
-        proposal = exchange(worth, cpu)
-        self._valuations = worth, proposal
-        self.wake_on_pressure = not (waiting > 0.1).any()
-        interval_s = self._setup.interval_s
-        self.next_look_s = interval_s if self.wake_on_pressure else min(FAST_LOOK_S, interval_s)
+        if self._is_unchanged(seen):
+            self._plan_next_look(seen.time_s)
+            return None
+        cpu, demand, time_s = seen.cpu, self._demand, seen.time_s
+        unknown = ~seen.measured
+        busy, waiting = cpu.busy, cpu.waiting
+        if np.count_nonzero(unknown):
+            busy = np.where(unknown, np.minimum(demand.level, 0.99 * cpu.held), busy)
+            waiting = np.where(unknown, 0.0, waiting)
+        now = self._queues.read(seen, busy, waiting)
+        step = demand.follow(now, cpu.held, seen.elapsed_s, unknown)
+        if self._setup.learning and self._last:
+            self._learn(time_s, max(time_s - self._last[0].time_s, 1e-3), step)
+        burst_is_due = time_s >= self._first_beat_s
+        level = self._anticipate(time_s) if burst_is_due else demand.level
+        self._curves.fire(level)
+        priced = prices(seen, now, self._queues, demand, level, self._going_rate)
+        proposal = self._trade(priced, cpu, seen.elapsed_s)
+
+        if (
+            self._last is None
+            or burst_is_due
+            or proposal.counts is not cpu.held
+            or np.count_nonzero(now.pressed & (cpu.held < cpu.maximum))
+        ):
+            self._alert_until_s = time_s + _ALERT_S
+        self._last = seen, now, priced
+        self._plan_next_look(time_s)
         return proposal
 
+    def _is_unchanged(self, seen: Observation) -> bool:
+        """Most looks at a calm host end here."""
+        if self._last is None or seen.woken or not self.wake_on_pressure:
+            return False
+        before = self._last[0]
+        if seen.time_s >= min(before.time_s + _REVALUE_AFTER_S, self._first_beat_s):
+            return False
+        change = seen.cpu.busy + seen.cpu.waiting - self._queues.tasks
+        return _terms(seen) == _terms(before) and not np.count_nonzero(
+            np.abs(change) > _UNCHANGED_TASKS
+        )
+
+    def _plan_next_look(self, time_s: float) -> None:
+        self.wake_on_pressure = time_s >= self._alert_until_s
+        wanted_s = self._first_beat_s - time_s if self.wake_on_pressure else STEP_S
+        self.next_look_s = min(max(wanted_s, STEP_S), self._setup.interval_s)
+
+    def _rates(self, priced: Prices, units: Counts) -> Floats:
+        """What each of these units, counted from 1, saves its pool per second."""
+        margins = units - (priced.need + _NEEDED_FROM)[:, None]
+        return priced.per_s[:, None] * self._curves.chance(margins)
+
+    def _trade(self, priced: Prices, cpu: Market, elapsed_s: float) -> Proposal:
+        reach, most_saved = 8, priced.most_saved[:, None]
+        while True:
+            rates = self._rates(priced, cpu.held[:, None] + np.arange(1 - reach, 1 + reach))
+            advantage = rates - self._going_rate
+            later = advantage * priced.horizon_s[:, None]
+            worth = advantage * STEP_S + later * most_saved / (np.abs(later) + most_saved)
+            change = exchange_nearby(worth, cpu)
+            moved = np.count_nonzero(change)
+            if not moved or not np.count_nonzero(np.abs(change) == reach):
+                break
+            reach *= 4
+        gain, loss = rates[:, reach], rates[:, reach - 1]
+        bid = max(gain[cpu.held < cpu.maximum].tolist(), default=0.0)
+        ask = min(loss[cpu.held > cpu.minimum].tolist(), default=0.0)
+        share = min(elapsed_s / _GOING_RATE_MEMORY_S, 1.0)
+        self._going_rate += share * (0.54 * bid + 0.36 * ask - self._going_rate)
+        return Proposal(cpu.held + change if moved else cpu.held, gain, loss)
+
+    def _learn(self, time_s: float, since_s: float, step: Step) -> None:
+        """In batches, which costs a fraction of learning at every look."""
+        self._lesson.append((time_s, since_s, self._demand.level, step))
+        if len(self._lesson) < _LESSON_LOOKS and time_s - self._lesson[0][0] < _LESSON_S:
+            return
+        times_s, gaps_s, levels, taken = zip(*self._lesson, strict=True)
+        self._lesson = []
+        steps = Step(*map(np.array, zip(*map(astuple, taken), strict=True)))
+        self._demand.learn(steps)
+        # A look stands for all the time since the last, but a burst only for its own step.
+        gaps = np.minimum(gaps_s, _REVALUE_AFTER_S)[:, None]
+        weights = np.where(steps.span_s > 1.5 * STEP_S, gaps, steps.span_s) / STEP_S
+        self._curves.learn(steps.expected, steps.deviation, weights * ~steps.unmeasured)
+        arrivals = (steps.expected + steps.surprise).T.tolist()
+        for rhythm, its_levels, its_arrivals in zip(
+            self._rhythms, np.array(levels).T.tolist(), arrivals, strict=True
+        ):
+            rhythm.follow(zip(times_s, gaps_s, its_levels, its_arrivals, strict=True))
+        self._find_first_beat()
+
+    def _anticipate(self, time_s: float) -> Floats:
+        """Each pool's level, raised where a burst is due within the next step."""
+        level = self._demand.level.copy()
+        for row, rhythm in enumerate(self._rhythms):
+            if rhythm.beat and time_s > rhythm.beat.latest_s + STEP_S / 2:
+                rhythm.beat = None
+            elif rhythm.beat and time_s >= rhythm.beat.earliest_s - 1.5 * STEP_S:
+                level[row] = max(level[row], rhythm.height)
+        self._find_first_beat()
+        return level
+
+    def _find_first_beat(self) -> None:
+        beats_s = [rhythm.beat.earliest_s for rhythm in self._rhythms if rhythm.beat]
+        self._first_beat_s = min(beats_s, default=math.inf) - 2.5 * STEP_S
+
     def explain(self) -> list[Valuation]:
-        if self._valuations is None:
+        if self._last is None:
             return []
-        worth, proposal = self._valuations
-        assert proposal.gain is not None and proposal.loss is not None
+        seen, now, priced = self._last
+        rates = self._rates(priced, np.arange(1, self._setup.cpu_units + 2)[None, :])
+        progress = self._curves.progress()
         return [
-            Valuation(pool, "cpu", float(gain), float(loss), tuple(curve[:-1].tolist()))
-            for pool, gain, loss, curve in zip(
-                self._setup.pools, proposal.gain, proposal.loss, worth, strict=True
+            Valuation(
+                pool,
+                "cpu",
+                gain=float(rates[row, held]),
+                loss=float(rates[row, max(held - 1, 0)]),
+                curve=tuple(rates[row, :-1].tolist()),
+                rules=self._fired_rules(row, held, priced),
+                progress=float(progress[row]),
+                note=self._note(row, now),
             )
+            for row, (pool, held) in enumerate(zip(self._setup.pools, seen.cpu.held, strict=True))
+            if seen.cpu.maximum[row]
         ]
 
+    def _fired_rules(self, row: int, held: int, priced: Prices) -> tuple[FiredRule, ...]:
+        """Their outputs, weighted by strength, add up to the gain."""
+        chances = self._curves.rule_chances(row, held + 1 - _NEEDED_FROM - priced.need[row])
+        return tuple(
+            FiredRule(f"demand is about {level}", float(strength), float(output))
+            for level, strength, output in zip(
+                LEVELS, self._curves.fired[row], chances * priced.per_s[row], strict=True
+            )
+            if strength > 0
+        )
+
+    def _note(self, row: int, now: Reading) -> str:
+        ceiling, beat = self._queues.ceiling[row], self._rhythms[row].beat
+        if math.isfinite(ceiling):
+            return (
+                "waits while its CPUs are idle, so more would not help: "
+                "look for pinned threads, or a backlog that is not CPU-bound"
+            )
+        if now.standing[row]:
+            return "has more busy threads than CPUs, so each CPU is worth its weight"
+        notes = []
+        if now.hiding[row]:
+            notes.append("every thread is in use, so the queue may be longer than it looks")
+        if self._demand.job_evidence[row] >= 1:
+            notes.append(f"jobs take about {float(f'{self._demand.job_s[row]:.2g}'):g} s")
+        if beat:
+            notes.append(f"bursts every {beat.period_s:.0f} s")
+        return "; ".join(notes)
+
     def export_model(self, row: int) -> Model:
-        return {}
+        return cpu_model.export_model(row, self._demand, self._curves)
 
     def import_model(self, row: int, model: Model) -> None:
-        """Nothing is learned yet."""
+        cpu_model.import_model(row, model, self._demand, self._curves)
+
+
+def _terms(seen: Observation) -> tuple[bytes, ...]:
+    """Everything but load that a trade depends on."""
+    cpu = seen.cpu
+    terms = cpu.held, cpu.minimum, cpu.maximum, cpu.transfer_cost, seen.weights
+    return tuple(values.tobytes() for values in terms)

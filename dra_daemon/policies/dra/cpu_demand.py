@@ -1,0 +1,186 @@
+"""Each pool's arrivals, backlog and job length, none of which a kernel shows.
+
+Work is conserved: arrivals = busy CPUs + job length × the queue's growth. So once the job length
+is known, arrivals can be read off even while a pool is saturated.
+"""
+
+import numpy as np
+from msgspec import Struct
+
+from dra_daemon.arrays import Counts, Flags, Floats
+from dra_daemon.policies.dra.cpu_queues import STEP_S, Reading
+from dra_daemon.policies.fuzzy import firing, triangles
+
+PRIOR_JOB_S = 0.1
+SHORTEST_JOB_S, LONGEST_JOB_S = 0.002, 30.0
+MOST_JOB_EVIDENCE = 250.0
+LEAST_NOISE = 0.04
+_PRIOR_NOISE = 1.0
+_NOISE_MEMORY_LOOKS = 80
+
+# The share of a surprise that lasts, by its size (far below to far above) and by whether it
+# continues a trend.
+_PRIOR_LASTING = np.array([0.7, 0.15, 0.05, 0.04, 0.05, 0.15, 0.7]) + np.array([[0.0], [0.17]])
+TRENDS, SIZES = _PRIOR_LASTING.shape
+_PRIOR_EVIDENCE = 13.0
+MOST_EVIDENCE = 1300.0
+_LEAST_LASTING = 0.02
+
+
+class Step(Struct, frozen=True):
+    """What one look taught, kept until there are enough to learn from together."""
+
+    expected: Floats
+    surprise: Floats
+    """Arrivals less `expected`."""
+    deviation: Floats
+    """`surprise` over one step, in units of `scale(expected)`."""
+    size: Floats
+    trend: Floats
+    """Positions among the categories of the rules."""
+    span_s: Floats
+    guessed: Flags
+    unmeasured: Flags
+
+
+def scale(level: Floats) -> Floats:
+    """Random arrivals vary with the root of their rate."""
+    return np.sqrt(np.maximum(level, 0.0) + 1.0)
+
+
+class Demand:
+    def __init__(self, pools: int, units: int, learning: bool) -> None:
+        self.level = np.zeros(pools)
+        """The CPUs' worth of work expected to arrive."""
+        self.backlog_s = np.zeros(pools)
+        self.hidden_s = np.zeros(pools)
+        """How long part of the backlog has been out of sight."""
+        self.job_s = np.full(pools, PRIOR_JOB_S)
+        self.job_evidence = np.zeros(pools)
+        self.noise = np.full(pools, _PRIOR_NOISE)
+        self.evidence = np.zeros((pools, TRENDS, SIZES))
+        self.lasted = np.zeros((pools, TRENDS, SIZES))
+        """Each rule's weighted sum of the shares that lasted."""
+        self._most_level, self._learning = 4.0 * units, learning
+        # The level is use + job_s × growth. Kept apart, they stay right when job_s changes.
+        self._use, self._growth = np.zeros(pools), np.zeros(pools)
+        self._queue, self._drift = np.zeros(pools), np.zeros(pools)
+        self._looks = 0
+        self._was_short = self._any_hidden = False
+        self._cells = np.arange(pools * SIZES, dtype=np.float64)
+        self._middles = self._cells[SIZES // 2 :: SIZES].copy()
+        self.refresh()
+
+    def follow(self, now: Reading, held: Counts, elapsed_s: float, unknown: Flags) -> Step:
+        if not self._looks:
+            self._use = self.level = now.busy
+        self._looks += 1
+        is_short = elapsed_s < 2.5 * STEP_S
+        growth = (now.queue - self._queue) / now.span_s
+        hiding = bool(np.count_nonzero(now.hiding))
+        obscured = now.hiding | (self.hidden_s > 0.0) if hiding or self._any_hidden else None
+        spread = scale(self.level)
+        if self._learning and is_short and self._was_short and np.count_nonzero(self._queue):
+            useless = now.standing | unknown
+            useless = useless if obscured is None else useless | obscured
+            self._learn_job(now, growth, held, spread, (self._queue > 0.0) > useless)
+        expected = self._use + self.job_s * self._growth
+        surprise = now.busy + self.job_s * growth - expected
+        visible_s, guessed = self.job_s * now.queue, unknown
+        if obscured is None:
+            self.backlog_s = visible_s
+        else:
+            guessed = unknown | now.hiding & (self.hidden_s > 0.0)
+            surprise = self._track_hidden(now, expected, surprise, visible_s, spread)
+            growth[obscured] = 0.0
+        self._queue, self._was_short, self._any_hidden = now.queue, is_short, hiding
+
+        steps = now.span_s / STEP_S
+        deviation = surprise * np.sqrt(steps) / spread
+        score = deviation / self.noise
+        size = np.minimum(np.maximum(4.0 * score / (7.0 + np.abs(score)), -3.0), 3.0)
+        trend = np.minimum(np.maximum(np.sign(score) * self._drift, 0.0), 1.0)
+        self._drift += 0.27 * (np.minimum(np.maximum(score, -4.0), 4.0) / 0.7 - self._drift)
+        # Triangular categories make the rulebase an interpolation between its rules.
+        cell = self._middles + size
+        lasting = np.interp(cell, self._cells, self._lasting)
+        lasting += trend * np.interp(cell, self._cells, self._lasting_in_trend)
+        lasting *= steps / (lasting * (steps - 1.0) + 1.0)
+
+        level = np.minimum(expected + lasting * surprise, self._most_level)
+        self._growth += lasting * (growth - self._growth)
+        self._use = level - self.job_s * self._growth
+        self.level = np.maximum(level, 0.0)
+        return Step(expected, surprise, deviation, size, trend, now.span_s, guessed, unknown)
+
+    def _learn_job(
+        self, now: Reading, growth: Floats, held: Counts, spread: Floats, rows: Flags
+    ) -> None:
+        """Arrivals do not depend on the CPUs given. Seek the job length for which that is so.
+
+        If arrivals seem to rise whenever a backlog is being drained, jobs are longer than thought.
+        """
+        expected = self._use + self.job_s * self._growth
+        surprise = now.busy + self.job_s * growth - expected
+        offered = expected + self.job_s * self._queue / now.span_s
+        extra = (np.minimum(offered, held) - self._use) * rows
+        noise = self.noise * spread + 0.1
+        weight = extra / (extra * extra + 10.0 * noise * noise)
+        self.job_evidence = np.minimum(self.job_evidence + weight * extra, MOST_JOB_EVIDENCE)
+        # A change of load must not pass for evidence.
+        bound = np.abs(extra) + 4.0 * noise
+        error = weight * np.minimum(np.maximum(surprise, -bound), bound)
+        job_s = self.job_s * np.exp(0.7 * np.tanh(error / (0.7 * self.job_evidence + 0.28)))
+        self.job_s = np.minimum(np.maximum(job_s, SHORTEST_JOB_S), LONGEST_JOB_S)
+
+    def _track_hidden(
+        self, now: Reading, expected: Floats, surprise: Floats, visible_s: Floats, spread: Floats
+    ) -> Floats:
+        """Carry backlogs forward while they are out of sight, and return the surprises."""
+        was_hidden = self.hidden_s > 0.0
+        foreseen_s = self.backlog_s + (expected - now.busy) * now.span_s
+        surprise = np.where(was_hidden, (visible_s - foreseen_s) / now.span_s, surprise)
+        # What shows is a lower bound. Once all shows, the error belongs to the whole stretch.
+        at_least = (surprise + 0.3 * (surprise + self.noise * spread)) * (surprise > 0.0)
+        revealed = surprise * now.span_s / (self.hidden_s + now.span_s)
+        revealed = np.where(was_hidden, np.maximum(revealed, -expected), revealed)
+        hidden_s = np.maximum(foreseen_s + at_least * now.span_s, visible_s)
+        self.backlog_s = np.where(now.hiding, hidden_s, visible_s)
+        self.hidden_s = (self.hidden_s + now.span_s) * now.hiding
+        return np.where(now.hiding, at_least, revealed)
+
+    def learn(self, steps: Step) -> None:
+        """From several steps, one to a row: how noisy each pool is, and which surprises last."""
+        known = ~steps.guessed
+        count = known.sum(axis=0)
+        sizes = np.minimum(1.25 * np.abs(steps.deviation), 4.0 * self.noise) * known
+        earlier = min(max(self._looks - len(known), 0) + 3, _NOISE_MEMORY_LOOKS)
+        noise = self.noise
+        self.noise = np.maximum((noise * earlier + sizes.sum(0)) / (earlier + count), LEAST_NOISE)
+        if len(known) < 3:
+            return
+        arrivals = steps.expected + steps.surprise
+        lasted = (arrivals[1:-1] + arrivals[2:]) / 2 - steps.expected[:-2]
+        surprise = steps.surprise[:-2]
+        usable = known[:-2] & known[2:] & (steps.span_s[:-2] < 2.5 * STEP_S)
+        weight = np.minimum((steps.deviation[:-2] / noise) ** 2, 4.0) * usable
+        share = weight * lasted * surprise / (surprise * surprise + 1e-12)
+        share = np.minimum(np.maximum(share, -weight - 3.0), 2.0 * weight + 3.0)
+        fired = firing(
+            [triangles(steps.trend[:-2], TRENDS), triangles(steps.size[:-2] + SIZES // 2, SIZES)]
+        )
+        self.evidence += np.einsum("tp,tpr->pr", weight, fired).reshape(self.evidence.shape)
+        self.lasted += np.einsum("tp,tpr->pr", share, fired).reshape(self.lasted.shape)
+        kept = MOST_EVIDENCE / np.maximum(self.evidence, MOST_EVIDENCE)
+        self.evidence *= kept
+        self.lasted *= kept
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Put what was learned or imported to use."""
+        lasting = (self.lasted + _PRIOR_EVIDENCE * _PRIOR_LASTING) / (
+            self.evidence + _PRIOR_EVIDENCE
+        )
+        lasting = np.minimum(np.maximum(lasting, _LEAST_LASTING), 1.0)
+        self._lasting = lasting[:, 0].ravel()
+        self._lasting_in_trend = (lasting[:, 1] - lasting[:, 0]).ravel()

@@ -1,0 +1,52 @@
+"""What is stored of a pool between runs. Nothing in it depends on the host or on other pools."""
+
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from dra_daemon.policies.dra import cpu_curves, cpu_demand
+from dra_daemon.policies.dra.cpu_curves import LEVELS, POINTS, Curves
+from dra_daemon.policies.dra.cpu_demand import SIZES, TRENDS, Demand
+from dra_daemon.policies.interface import Model
+
+_RULES = Meta(min_length=TRENDS * SIZES, max_length=TRENDS * SIZES)
+_Count = Annotated[float, Meta(ge=0, le=2 * cpu_curves.MEMORY_STEPS)]
+_Curve = Annotated[list[_Count], Meta(min_length=POINTS, max_length=POINTS)]
+
+
+class _Stored(Struct, forbid_unknown_fields=True):
+    version: Literal[1]
+    job_s: Annotated[float, Meta(ge=cpu_demand.SHORTEST_JOB_S, le=cpu_demand.LONGEST_JOB_S)]
+    job_evidence: Annotated[float, Meta(ge=0, le=cpu_demand.MOST_JOB_EVIDENCE)]
+    noise: Annotated[float, Meta(ge=cpu_demand.LEAST_NOISE, le=1e9)]
+    evidence: Annotated[list[Annotated[float, Meta(ge=0, le=2 * cpu_demand.MOST_EVIDENCE)]], _RULES]
+    lasted: Annotated[list[Annotated[float, Meta(ge=-1e9, le=1e9)]], _RULES]
+    curves: Annotated[list[_Curve | None], Meta(min_length=len(LEVELS), max_length=len(LEVELS))]
+    """None for a rule that has never fired."""
+
+
+def export_model(row: int, demand: Demand, curves: Curves) -> Model:
+    return msgspec.structs.asdict(
+        _Stored(
+            1,
+            float(demand.job_s[row]),
+            float(demand.job_evidence[row]),
+            float(demand.noise[row]),
+            demand.evidence[row].ravel().round(3).tolist(),
+            demand.lasted[row].ravel().round(3).tolist(),
+            [counts.round(3).tolist() if counts.any() else None for counts in curves.counts[row]],
+        )
+    )
+
+
+def import_model(row: int, model: Model, demand: Demand, curves: Curves) -> None:
+    """Raises msgspec.ValidationError, and changes nothing, if the model is damaged."""
+    stored = msgspec.convert(model, _Stored)
+    demand.job_s[row], demand.job_evidence[row] = stored.job_s, stored.job_evidence
+    demand.noise[row] = stored.noise
+    demand.evidence[row].flat, demand.lasted[row].flat = stored.evidence, stored.lasted
+    demand.refresh()
+    curves.counts[row] = [counts or [0.0] * POINTS for counts in stored.curves]
+    curves.refresh(np.arange(row * len(LEVELS), (row + 1) * len(LEVELS)))
