@@ -48,7 +48,7 @@ class FrlSettings(Section, frozen=True):
         Literal["least-squares", "td"], Meta(description="Least-squares TD, or the paper's TD(0).")
     ] = "least-squares"
     gamma: Annotated[float, Meta(ge=0, lt=1, description="The discount per second.")] = 0.95
-    alpha: Annotated[float, Meta(gt=0, le=1, description="The first step size of td.")] = 0.03
+    alpha: Annotated[float, Meta(gt=0, le=1, description="The first step size of td.")] = 0.1
     sharing: Annotated[
         float,
         Meta(
