@@ -39,7 +39,7 @@ class CgroupV2Backend(ABC):
         self._host_changed = False
         self._review_due_s = -math.inf
         self._listening = (False, False)
-        self._signals: dict[tuple[bool, bool], Signals] = {}
+        self._signals: Signals | None = None
         self._own_signals: Signals = {}
         """Further descriptors to wait on. Set it before `_watch`."""
 
@@ -102,7 +102,7 @@ class CgroupV2Backend(ABC):
 
     def wait(self, deadline_s: float, on_cpu_pressure: bool, on_memory_pressure: bool) -> Wake:
         wanted = (on_cpu_pressure, on_memory_pressure)
-        if wanted != self._listening or wanted not in self._signals:
+        if wanted != self._listening or self._signals is None:
             kinds = (self._cpu_triggers, self._memory_triggers)
             signals = dict(self._own_signals)
             for triggers, now, before in zip(kinds, wanted, self._listening, strict=True):
@@ -110,8 +110,8 @@ class CgroupV2Backend(ABC):
                     signals |= triggers.signals
                     if not before:
                         triggers.discard_events()
-            self._signals[wanted], self._listening = signals, wanted
-        return self._worker.wait(deadline_s, self._signals[wanted])
+            self._signals, self._listening = signals, wanted
+        return self._worker.wait(deadline_s, self._signals)
 
     def interrupt(self) -> None:
         self._worker.interrupt()
@@ -167,7 +167,7 @@ class CgroupV2Backend(ABC):
         cpu_sources, memory_sources = self._sampler.pressure_sources()
         self._cpu_triggers.watch(cpu_sources)
         self._memory_triggers.watch(memory_sources)
-        self._signals, self._sampler.renewed = {}, False
+        self._signals, self._sampler.renewed = None, False
 
     def _reclaim(self, shrink: ShrinkMemory, cancelled: Callable[[], bool]) -> None:
         reclaim(self._folder(shrink.pool), shrink.limit_bytes, cancelled)

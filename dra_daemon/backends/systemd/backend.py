@@ -45,24 +45,30 @@ class SystemdBackend(CgroupV2Backend):
         self._audited: Holdings | None = None
 
     def inspect(self, config: Config) -> Host:
-        mount, places = self._roots.mount, self._locate(config, None)
+        mount, places = self._roots.mount, self._locate(config, must_know=True)
         check(config, places, mount)
         plan = Plan.of(config, places)
         lacks = self._lacks(config, places, survey(mount, plan.units, plan.around_units))
         return describe_host(self._roots, self._facts(config, places), lacks)
 
     def attach(self, config: Config) -> Host:
-        steward, places = self._steward, self._locate(config, self._known)
+        steward, places = self._steward, self._locate(config, must_know=False)
         self._known = {config.pools[name].unit or "": place for name, place in places.items()}
         for name, problem in clashes(places).items():
             del places[name]
             self._worker.tell(Event("pool_skipped", problem, {"pool": name}, "error"))
         steward.plan, self._audited = Plan.of(config, places), None
         self._missing = frozenset(place.unit for place in places.values() if not place.folder)
+        for name in {*self._stood_down, *places}:
+            # The policy may have given a pool another unit, or a unit another pool.
+            if why := steward.ceded.get(places[name].unit if name in places else ""):
+                self._stood_down[name] = why
+            else:
+                self._stood_down.pop(name, None)
         layout = self._survey()
         host = describe_host(self._roots, (), self._lacks(config, places, layout))
         steward.other.shared = frozenset(cpu.id for cpu in host.cpus)
-        if steward.claims.notes:
+        if self._worker.writing or steward.claims.notes:
             take_up = partial(steward.take_up, places.keys() - self._folders.keys())
             with suppress(TimeoutError):
                 self._worker.finish(take_up, _ATTACH_PATIENCE_S)
@@ -124,7 +130,7 @@ class SystemdBackend(CgroupV2Backend):
                 # The loop must not write over a value before it is known whose it is.
                 self._worker.run(partial(steward.audit, drifted), writing=True)
 
-    def _locate(self, config: Config, known: Mapping[str, Place] | None) -> dict[str, Place]:
+    def _locate(self, config: Config, must_know: bool) -> dict[str, Place]:
         mount = self._roots.mount
         if not (mount / "cgroup.controllers").exists() or not (mount / "init.scope").is_dir():
             raise PolicyKeyError(
@@ -137,7 +143,7 @@ class SystemdBackend(CgroupV2Backend):
                 if pool.cpus:
                     problem = "this host has no cpuset controller. Enable it, or set `cpus: off`."
                     raise PolicyKeyError(("pools", name), problem)
-        return locate(config, mount, known)
+        return locate(config, mount, self._known, must_know)
 
     def _facts(self, config: Config, places: Mapping[str, Place]) -> tuple[PoolFacts, ...]:
         def facts(name: str, unit: str, folder: Path) -> PoolFacts:

@@ -52,7 +52,12 @@ class Claims:
             if text is None and transient and note.stamp:
                 self._drop([setting])  # The unit has ended; one of the same name starts afresh.
                 return Finding.INTACT
-            if text not in (None, saved) and setting.value_in(text or "") not in note.pending:
+            untouched_or_restored = text == saved and (note.pending or not note.stamp)
+            value = None if text is None or untouched_or_restored else setting.value_in(text)
+            if value is not None and value not in note.pending:
+                if not value and folder and setting.resource == "cpu":
+                    # They meant to free the unit, but the kernel has kept dra's CPUs in force.
+                    self._bus.call([setting.set_call(self.every_cpu()), setting.set_call("")])
                 self._drop([setting])
                 return Finding.TAKEN
         if setting.persistent_stamp() not in ("", note.original.values["persistent"]):

@@ -14,7 +14,7 @@ from dra_daemon.backends.linux.files import read_once
 from dra_daemon.backends.systemd.bus import manager_call, property_call
 from dra_daemon.backends.undo import Original
 from dra_daemon.events import Resource
-from dra_daemon.storage import write_atomically
+from dra_daemon.storage import remove_drafts, write_atomically
 from dra_daemon.units import format_cpu_list, parse_cpu_list
 
 _CONTROL = Path("/run/systemd/system.control")
@@ -122,6 +122,7 @@ class Setting(NamedTuple):
         for path in (self._pin(), self._own_file("saved"), self._own_file("dra")):
             path.unlink(missing_ok=True)
         for root in (_CONTROL, _TRANSIENT):
+            remove_drafts(root / f"{self.unit}.d")
             with suppress(OSError):  # Somebody else's files are in it.
                 (root / f"{self.unit}.d").rmdir()
 

@@ -68,7 +68,8 @@ class Steward:
         self.claims, self.other, self.plan = claims, other, Plan()
         self._mount, self._worker = mount, worker
         self._stand_down, self._note_host_change = stand_down, note_host_change
-        self._ceded: dict[str, str] = {}
+        self.ceded: dict[str, str] = {}
+        """Units left to another writer, each with the reason."""
         self._tending = False
         self._retry_due_s = math.inf
 
@@ -150,8 +151,8 @@ class Steward:
         if place is None or Setting(place.unit, resource) not in plan.writable:
             raise DraError("the policy does not let dra write that")
         self._audit(pool, resource)
-        if place.unit in self._ceded:
-            raise DraError(self._ceded[place.unit])
+        if place.unit in self.ceded:
+            raise DraError(self.ceded[place.unit])
         if place.folder is None or not place.folder.is_dir():
             raise DraError(f"{place.unit} has stopped")
         return Setting(place.unit, resource), place.folder
@@ -159,12 +160,12 @@ class Steward:
     def _audit(self, pool: str, resource: Resource) -> None:
         """What a daemon-reload has undone needs no repair here: the loop sees the drift."""
         place = self.plan.places.get(pool)
-        if place is None or place.unit in self._ceded:
+        if place is None or place.unit in self.ceded:
             return
         setting, memory = Setting(place.unit, resource), Setting(place.unit, "memory")
         finding = self.claims.audit(setting, place.folder)
         if finding is Finding.TAKEN:
-            self._ceded[place.unit] = why = f"somebody else has set {setting.name} of {place.unit}"
+            self.ceded[place.unit] = why = f"somebody else has set {setting.name} of {place.unit}"
             self._stand_down(pool, why)
             # The loop no longer watches over the pool, so no limit of dra's may stay on it.
             with self._trying_again_later():
@@ -175,7 +176,7 @@ class Steward:
     def _is_surplus(self, setting: Setting) -> bool:
         plan = self.plan
         if setting.resource == "memory":
-            return setting not in plan.writable or setting.unit in self._ceded
+            return setting not in plan.writable or setting.unit in self.ceded
         if setting.unit in plan.units:
             return setting not in plan.writable
         parent = unit_of(Path(self.claims.notes[setting].original.values["cgroup"]).parent)

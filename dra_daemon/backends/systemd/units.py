@@ -27,35 +27,31 @@ class Place(NamedTuple):
 
 
 def locate(
-    config: Config, mount: Path, known: Mapping[str, Place] | None = None
+    config: Config, mount: Path, known: Mapping[str, Place], must_know: bool
 ) -> dict[str, Place]:
-    """By pool. Given `known` places, by the policy's unit names, it survives a silent D-Bus."""
+    """By pool. D-Bus is asked only about units that neither run nor are `known` from before."""
     running = running_units(mount)
     places = {}
+    asking = True
     with closing(Bus(_TIMEOUT_S)) as bus:
-        silent = False
         for name, pool in config.pools.items():
             if pool.unit is None or name == OTHER:
-                raise PolicyKeyError(
-                    ("pools", name),
-                    f"on the systemd backend a pool needs a `unit`, and a name other than {OTHER}.",
-                )
-            place = (known or {}).get(pool.unit) or Place(pool.unit)
-            if place.unit not in running and pool.unit not in (known or ()) and not silent:
+                problem = f"with systemd a pool needs a `unit`, and a name other than {OTHER}."
+                raise PolicyKeyError(("pools", name), problem)
+            place = known.get(pool.unit)
+            if asking and pool.unit not in running and (not place or (must_know and place.fault)):
                 try:
                     place = _ask(bus, pool.unit)
                 except BusError:
-                    if known is None:
+                    if must_know:
                         raise
-                    silent = True
+                    asking = False
+            place = place or Place(pool.unit)
             if folder := running.get(place.unit):
-                slices = tuple(
-                    unit_of(Path(part)) for part in folder.parent.relative_to(mount).parts
-                )
-                place = Place(place.unit, slices, folder)
+                outer = folder.parent.relative_to(mount).parts
+                places[name] = Place(place.unit, tuple(unit_of(Path(p)) for p in outer), folder)
             else:
-                place = place._replace(folder=None)
-            places[name] = place
+                places[name] = place._replace(folder=None)
     return places
 
 
