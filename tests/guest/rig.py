@@ -67,7 +67,17 @@ def parse_arguments(known):
 def job(boot, install, arguments):
     python = "python3" if install == "none" else "/opt/dra/bin/python"
     chosen = any(word.startswith("tests/") for word in arguments.pytest)
-    pytest = [python, "-P", "-m", "pytest", "-v", "--durations=10", "-p", "no:cacheprovider"]
+    pytest = [
+        python,
+        "-P",
+        "-m",
+        "pytest",
+        "-v",
+        "--color=no",
+        "--durations=10",
+        "-p",
+        "no:cacheprovider",
+    ]
     pytest += [] if arguments.full else ["-m", "not slow"]
     pytest += [*([] if chosen else boot.tests), *arguments.pytest]
     exports = " ".join(f"{name}={value}" for name, value in images.OFFLINE.items())

@@ -15,6 +15,7 @@ POLICY = Path("/etc/dra/dra.yaml")
 UNIT_FILES = Path("/etc/systemd/system")
 RUNTIME_DROP_INS = Path("/run/systemd/system.control")
 MIB = 2**20
+_FOUND = {}
 
 
 def sh(command, check=True):
@@ -33,7 +34,7 @@ def until(condition, timeout_s=30):
     started_s = time.monotonic()
     while not condition():
         assert time.monotonic() - started_s < timeout_s, f"still false after {timeout_s} s"
-        time.sleep(0.05)
+        time.sleep(0.1 + min((time.monotonic() - started_s) / 20, 0.4))
     return time.monotonic() - started_s
 
 
@@ -44,7 +45,11 @@ def cpu_set(text):
 
 def cgroup_of(unit):
     """The unit's cgroup, or None while it is not running."""
-    return next((folder for folder in _unit_cgroups() if folder.name.lstrip("_") == unit), None)
+    # Tests poll, and a walk of the tree would take the emulated CPU from dra.
+    if unit not in _FOUND or not _FOUND[unit].is_dir():
+        _FOUND.pop(unit, None)
+        _FOUND.update({folder.name.lstrip("_"): folder for folder in _unit_cgroups()})
+    return _FOUND.get(unit)
 
 
 def cpus(unit):
@@ -192,3 +197,26 @@ class Guest:
 def spin(threads):
     """A shell command that keeps this many threads runnable."""
     return f"for i in $(seq {threads}); do while :; do :; done & done; wait"
+
+
+SLICES = ("web.slice", "db.slice", "batch.slice")
+
+
+def three_pools(**settings):
+    """A policy for `SLICES`, in which web and db have their memory managed too."""
+    pools = {
+        "web": {"unit": "web.slice", "weight": 4, "memory": {}},
+        "db": {"unit": "db.slice", "weight": 4, "memory": {}},
+        "batch": {"unit": "batch.slice", "weight": 4},
+    }
+    return {"pools": pools, **settings}
+
+
+def is_split(units=SLICES):
+    """The units, systemd and the other services each have CPUs of their own."""
+    return disjoint(*units, "init.scope") and disjoint(*units, "dbus.service")
+
+
+def is_managed():
+    """dra has taken over all that `three_pools` gives it."""
+    return is_split() and bool(memory_high("web.slice") and memory_high("db.slice"))
