@@ -1,6 +1,6 @@
 """A pretend Solaris host: the stand-in commands in a folder, and the state behind them."""
 
-import json
+import marshal
 import sys
 import time
 from contextlib import contextmanager
@@ -51,11 +51,11 @@ class SolarisHost:
             "hanging": [],
             "writes": [],
         }
-        (folder / "state.json").write_text(json.dumps(state))
+        (folder / "state").write_bytes(marshal.dumps(state))
 
     @contextmanager
     def edit(self):
-        with (self.bin / "state.json").open("r+") as file:
+        with (self.bin / "state").open("r+b") as file:
             state = solaris_tools.load(file)
             yield state
             solaris_tools.save(file, state)

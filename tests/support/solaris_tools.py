@@ -2,15 +2,14 @@
 
 They share one state file, and follow the grammar, limits, errors and output of the illumos
 commands. Anything else is a usage error. `support.solaris_host` installs them.
+Tests start them thousands of times, so they avoid slow imports such as json and re.
 """
 
 import fcntl
-import json
+import marshal
 import os
-import re
 import sys
 import time
-from fnmatch import fnmatchcase
 
 KEYWORDS = {"cpu", "pool", "pset", "system", "to", "from", "transfer", "modify", "info", "create"}
 NAME = r"([A-Za-z][A-Za-z0-9,._-]*)"
@@ -45,6 +44,12 @@ def advance(state):
         pset["runnable"] += seconds * max(0, pset["threads"] - len(online))
 
 
+def fullmatch(pattern, text):
+    import re
+
+    return re.fullmatch(pattern, text)
+
+
 def require_pools(state):
     require(state["enabled"], 1, "couldn't open pools state file: Facility is not active")
 
@@ -75,12 +80,12 @@ def poolcfg(state, args):
     require(state["enabled"], 1, cannot_load + "Facility is not active")
     number = r"cpu\s+(?:0|[1-9]\d*)"
     by_id = rf"transfer\s+to\s+pset\s+{NAME}\s*\(\s*({number}(?:\s*;\s*{number})*)\s*\)"
-    parsed = re.fullmatch(by_id, args[2].strip())
+    parsed = fullmatch(by_id, args[2].strip())
     require(parsed and parsed[1] not in KEYWORDS, 1, "command parsing failed, terminating...")
     name, psets = parsed[1], state["psets"]
     require(name in psets, 1, f"cannot locate the resource, {name}: Invalid search parameters")
     cpus = {cpu["id"]: cpu for cpu in state["cpus"]}
-    for cpu_id in map(int, re.findall(r"\d+", parsed[2])):
+    for cpu_id in (int(item.split()[1]) for item in parsed[2].split(";")):
         require(cpu_id in cpus, 1, f"cannot locate the cpu, {cpu_id}: Invalid search parameters")
         donor = cpus[cpu_id]["pset"]
         if donor == name:
@@ -130,8 +135,14 @@ def kstat(state, args):
     for pset in state["psets"].values() if state["pset_kstats"] else ():
         for statistic in ("runnable", "updates"):
             values[f"unix:{max(pset['id'], 0)}:pset:{statistic}"] = pset[statistic]
-    patterns = [":".join(part or "*" for part in [*a.split(":"), "", "", ""][:4]) for a in args[1:]]
-    found = [key for key in values if any(fnmatchcase(key, pattern) for pattern in patterns)]
+
+    def matches(key, pattern):
+        return all(
+            not wanted or part == wanted or (wanted[-1] == "*" and part.startswith(wanted[:-1]))
+            for part, wanted in zip(key.split(":"), pattern.split(":"), strict=False)
+        )
+
+    found = [key for key in values if any(matches(key, pattern) for pattern in args[1:])]
     require(found, 1, "")
     return [f"{key}\t{values[key]}" for key in found]
 
@@ -159,7 +170,7 @@ def rcapadm(state, args):
     require(len(args) == 4 and args[::2] == ["-z", "-m"])
     if state["zonename"] == "global":
         require(args[1] in state["zones"], 1, f"zone '{args[1]}' must be running")
-        size = re.fullmatch(r"(\d+)([KMGT]?)", args[3])
+        size = fullmatch(r"(\d+)([KMGT]?)", args[3])
         require(size, 1, "invalid max-rss value")
         require(state["privileged"], 1, f"could not set memory cap for zone '{args[1]}'")
         state["zones"][args[1]]["cap"] = int(size[1]) * 1024 ** " KMGT".index(size[2] or " ")
@@ -175,7 +186,7 @@ def projmod(state, args):
         require(args[-2] == "rcap.max-rss" and project["cap"], 3, "Project does not contain it")
         project["cap"] = 0
         return []
-    cap = re.fullmatch(r"rcap\.max-rss=(\d+)", args[-2])
+    cap = fullmatch(r"rcap\.max-rss=(\d+)", args[-2])
     require(cap, 3, "Invalid value")
     project["cap"] = int(cap[1])
     if args[0] != "-s":
@@ -244,21 +255,21 @@ COMMANDS = {
 def load(file):
     """Lock the open state file, and bring its counters up to now."""
     fcntl.flock(file, fcntl.LOCK_EX)
-    state = json.load(file)
+    state = marshal.loads(file.read())
     advance(state)
     return state
 
 
 def save(file, state):
     file.seek(0)
-    file.write(json.dumps(state))
+    file.write(marshal.dumps(state))
     file.truncate()
 
 
 def main():
     """A command that fails changes nothing."""
     folder, name = os.path.split(sys.argv[0])
-    with open(f"{folder}/state.json", "r+") as file:  # noqa: PTH123 (pathlib is slow to import)
+    with open(f"{folder}/state", "r+b") as file:  # noqa: PTH123
         state = load(file)
         if name not in state["hanging"]:
             try:

@@ -65,7 +65,7 @@ class SolarisStage(Stage):
         return {"pset": f"{pool}_set", "zone" if pool == "web" else "project": pool}
 
     def new_backend(self):
-        return SolarisBackend(self.state_dir, timeout_s=self.timeout_s, memory_gap_s=2)
+        return SolarisBackend(self.state_dir, timeout_s=self.timeout_s, memory_gap_s=0.7)
 
     def cpus(self, pool):
         return self.host.cpus(f"{pool}_set")

@@ -88,14 +88,13 @@ class _Gauge1(MemoryGauge):
         super().__init__([folder])
         self._current = KeptFile(folder / USAGE_FILE)
 
-    def _read_stat(self, now_s: float, used_bytes: int, swap: bool) -> None:
+    def _read_stat(self, now_s: float, used_bytes: int, swap: bool, stall: float) -> None:
+        """Nothing counts as swappable: without stall times, a hot heap looks like a cold one."""
         stat = self._stat.read()
         self._idle_bytes, self._cache_bytes = (
             field(stat, b"total_inactive_file "),
             cache_bytes(stat),
         )
-        anonymous = field(stat, b"total_active_anon ") + field(stat, b"total_inactive_anon ")
-        self._swappable = anonymous if swap else 0
         refaults = (
             field(stat, b"total_workingset_refault_file ")
             + field(stat, b"total_workingset_refault_anon ")
