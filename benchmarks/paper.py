@@ -29,7 +29,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "unshared": {"sharing": 0.0, "monotone": False},
     "greedy": _GREEDY,
     "greedy-others": {**_GREEDY, "others_input": True},
-    "tuned": {**_TD, "membership": Membership(tuning_rate=0.01)},
+    "tuned": {**_TD, "membership": Membership(tuning_rate=0.1)},
     "rounds": {"rounds": 3, "min_round": Seconds(13_000), "max_round": Seconds(13_000)},
     "self-timed": {"min_round": Seconds(3600)},
 }

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from dra_daemon.arrays import Counts, Floats
 from dra_daemon.events import Event, Resource
 from dra_daemon.policies.exchange import exchange
-from dra_daemon.policies.frl.iteration import PolicyIteration
+from dra_daemon.policies.frl.iteration import PolicyIteration, shortage_task_s
 from dra_daemon.policies.frl.rulebase import Rulebase
 from dra_daemon.policies.interface import (
     Decision,
@@ -82,7 +82,7 @@ class Frl(Policy):
         ]
         valuations = []
         for column, market in enumerate(_markets(seen)):
-            worth = _worth(rules, state, column, market, seen.weights)
+            worth = seen.weights[:, None] * self._savings(rules, state, column, market)
             valuations += [
                 Valuation(
                     pool,
@@ -205,7 +205,7 @@ class Frl(Policy):
         rules, state = self._rules(), self._state(seen, seen)
         proposals = [decision.cpu, decision.memory]
         for column, market in enumerate(_markets(seen)):
-            worth = _worth(rules, state, column, market, seen.weights)
+            worth = seen.weights[:, None] * self._savings(rules, state, column, market)
             proposal = exchange(worth, market)
             if suggested := proposals[column]:
                 amended = exchange(worth, self._after(suggested.counts, market))
@@ -213,6 +213,22 @@ class Frl(Policy):
             proposals[column] = proposal
             np.divide(market.busy, proposal.counts, out=state[:, column], where=proposal.counts > 0)
         return replace(decision, cpu=proposals[0], memory=proposals[1])
+
+    def _savings(self, rules: Rulebase, state: Floats, column: int, market: Market) -> Floats:
+        """The waiting that each further unit of one resource saves, by the after-states' values."""
+        counts = np.arange(max(market.maximum.tolist()) + 2.0)
+        states = state[:, None].repeat(len(counts), axis=1)
+        # No pool is left with no unit, but its first needs a finite worth.
+        states[:, :, column] = market.busy[:, None] / np.maximum(counts, 0.5)
+        values = rules.values(states)
+        savings: Floats = values[:, :-1] - values[:, 1:]
+        if self.setup.slots:
+            return savings
+        # Here busy units can be taken too. The rules never see a utilisation above 1, and may
+        # find that harmless, so a unit that is needed now has a least worth.
+        needed = (market.busy + np.minimum(market.waiting, 1.0))[:, None] - counts[:-1]
+        least: Floats = shortage_task_s(self._settings) * needed.clip(0.0, 1.0)
+        return np.maximum(savings, least)
 
     def _after(self, counts: Counts, market: Market) -> Market:
         """The market once the observed policy has moved. Only `override` may undo its moves."""
@@ -228,14 +244,3 @@ class Frl(Policy):
 
 def _markets(seen: Observation) -> tuple[Market, ...]:
     return (seen.cpu, seen.memory) if seen.memory else (seen.cpu,)
-
-
-def _worth(rules: Rulebase, state: Floats, column: int, market: Market, weights: Floats) -> Floats:
-    """The cost that each further unit of one resource saves, from the after-states' values."""
-    counts = np.arange(market.maximum.max() + 2.0)
-    counts[0] = 0.5  # No pool is left with none, but its first unit needs a finite worth.
-    states = state[:, None].repeat(len(counts), axis=1)
-    states[:, :, column] = market.busy[:, None] / counts
-    values = rules.values(states)
-    worth: Floats = weights[:, None] * (values[:, :-1] - values[:, 1:])
-    return worth

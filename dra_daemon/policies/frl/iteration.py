@@ -13,7 +13,6 @@ CALM_CHECKS = 3
 LEAST_WAITING_TASK_S = 60.0
 """Rules learned from less would say that no unit is worth anything."""
 
-_FIRST_GUESS_TASKS = 0.5
 _SIGMOID_BOUNDS = np.array([1.0, 1.0]), np.array([1000.0, 100.0])
 _LARGEST_TUNING_STEP = 0.01
 
@@ -128,6 +127,11 @@ class PolicyIteration:
         self._sigmoids[:] = (self._sigmoids * factor).clip(*_SIGMOID_BOUNDS)
 
 
+def shortage_task_s(settings: FrlSettings) -> float:
+    """A guess at the value of being short of a unit: half a task waits, for the whole horizon."""
+    return 0.5 / (1 - settings.gamma)
+
+
 def _first_rules(settings: FrlSettings, pools: tuple[str, ...]) -> Rulebase:
     """Unless the policy file knows better, each resource whose use is large makes tasks wait."""
     membership = settings.membership
@@ -135,7 +139,7 @@ def _first_rules(settings: FrlSettings, pools: tuple[str, ...]) -> Rulebase:
     cpu, memory, *_ = np.meshgrid(
         *[np.maximum(categories.places, 0.0)] * len(settings.inputs), indexing="ij"
     )
-    guess = (cpu + memory).ravel() * _FIRST_GUESS_TASKS / (1 - settings.gamma)
+    guess = (cpu + memory).ravel() * shortage_task_s(settings)
     return Rulebase(
         categories,
         settings.inputs,

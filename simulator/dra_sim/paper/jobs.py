@@ -1,11 +1,12 @@
 """One first-come, first-served queue of jobs that each hold a slot, in continuous time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from heapq import heappop, heappush
 
 import numpy as np
 
+from dra_daemon.arrays import Floats
 from dra_daemon.config.slots import SlotJobs
 
 VARIABILITY = {"fixed": 0.0, "uniform": 1 / 3, "exponential": 1.0, "lognormal": math.e - 1}
@@ -24,14 +25,14 @@ def arrival_times_s(rate: float, random: np.random.Generator) -> Iterator[float]
 
 
 def lengths_s(jobs: SlotJobs, random: np.random.Generator) -> Iterator[float]:
-    draw = {
+    draws: dict[str, Callable[[], Floats]] = {
         "fixed": lambda: np.ones(_BATCH),
         "uniform": lambda: random.uniform(0.0, 2.0, _BATCH),
         "exponential": lambda: random.exponential(1.0, _BATCH),
         "lognormal": lambda: random.lognormal(-0.5, 1.0, _BATCH),
-    }[jobs.distribution]
+    }
     while True:
-        yield from (jobs.length * draw()).tolist()
+        yield from (jobs.length * draws[jobs.distribution]()).tolist()
 
 
 class SlotQueue:

@@ -36,7 +36,7 @@ class SlotModel(WorkloadModel):
             problem = "`slots` workloads need a length, such as `duration: 1h`, and take no trace"
             raise PolicyKeyError(("simulation",), problem)
         self.pools = tuple(config.pools)
-        self.step_s = min(config.interval, 1.0)
+        self.step_s = min(float(config.interval), 1.0)
         self.steps = round(simulation.duration / self.step_s)
         self._jobs = [_jobs_of(config, name) for name in self.pools]
         self._block_bytes = config.memory_block if simulation.memory else None
