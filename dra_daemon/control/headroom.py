@@ -16,8 +16,9 @@ _HEADROOM_RATIO = 1 / 16
 _LOOKAHEAD_S = 0.5
 """Covers a look and a write on a loaded host."""
 _GROWTH_HALF_LIFE_S = 1.0
+_DRIFT_BYTES = 4 * MIB
 _STALL_RATIO = 0.5
-_STALL_MARGINS = 4
+_STALL_MARGINS = 3
 _STALL_RAISE_LASTS_S = 10.0
 
 
@@ -28,13 +29,15 @@ class Headroom:
         self._interval_s, self._slots = interval_s, slots
         self.rescues = rescues and not slots
         zeros = np.zeros(pools)
-        self._unreclaimable: Floats | None = None
+        self._unreclaimable = zeros + np.nan
         self._growth_per_s = self._stall_bytes = self._stall_until_s = zeros
+        self._at_rest: tuple[Floats, Floats] | None = None
+        """The unreclaimable memory and the limits, when neither needed watching."""
         self.floor_bytes = zeros
         """No limit is lowered past this."""
         self.wanted_bytes = zeros
-        """Limits rise to this."""
-        self.in_danger = self.stalling = zeros > 0
+        """Limits rise to this. It is the same object for as long as nothing changes."""
+        self.in_danger = self.stalling = self.stalled_lately = zeros > 0
         self.any_in_danger = False
         self.watchful = False
         """Some pool could reach its limit before the next regular look."""
@@ -44,12 +47,19 @@ class Headroom:
         if self._slots:
             self.floor_bytes = self.wanted_bytes = unreclaimable
             return
+        if (
+            self._at_rest
+            and limit_bytes is self._at_rest[1]
+            and np.abs(unreclaimable - self._at_rest[0]).max() < _DRIFT_BYTES
+            and memory.waiting.max() <= _STALL_RATIO
+        ):
+            return
         margin = np.maximum(unreclaimable * _HEADROOM_RATIO, _LEAST_HEADROOM_BYTES)
         self.floor_bytes = self.wanted_bytes = unreclaimable + margin
         if not self.rescues:
             return
 
-        if self._unreclaimable is not None and sample.elapsed_s > 0:
+        if sample.elapsed_s > 0:
             growth = (unreclaimable - self._unreclaimable) / max(sample.elapsed_s, WATCH_GAP_S)
             fading = self._growth_per_s * 0.5 ** (sample.elapsed_s / _GROWTH_HALF_LIFE_S)
             self._growth_per_s = np.fmax(growth, fading)
@@ -64,16 +74,19 @@ class Headroom:
             self.stalling &= (memory.used_bytes + margin > limit_bytes) & (
                 (room < 0) | (memory.refault_bytes_per_s > 0)
             )
-            # Enough for code and hot files. Whether more cache is worth it is for the policy to
-            # judge: a raise for every stall would feed a thrasher the whole host.
-            raised = unreclaimable + _STALL_MARGINS * margin
-            self._stall_bytes = np.where(self.stalling, raised, self._stall_bytes)
+            # One that refaults gets enough for its code. Whether more cache is worth it is for the
+            # policy to judge: a raise for every stall would feed a thrasher the whole host.
+            extra = _STALL_MARGINS * np.where(room < 0, margin, _LEAST_HEADROOM_BYTES)
+            self._stall_bytes = np.where(self.stalling, self.floor_bytes + extra, self._stall_bytes)
             until_s = sample.time_s + _STALL_RAISE_LASTS_S
             self._stall_until_s = np.where(self.stalling, until_s, self._stall_until_s)
 
-        after_stall = self._stall_bytes * (self._stall_until_s > sample.time_s)
+        self.stalled_lately = self._stall_until_s > sample.time_s
+        after_stall = self._stall_bytes * self.stalled_lately
         self.wanted_bytes = np.maximum(self.floor_bytes + ahead, after_stall)
         self.in_danger = (room < ahead) | self.stalling
         self.any_in_danger = bool(self.in_danger.any())
         reach = self._growth_per_s * (2 * self._interval_s)
         self.watchful = bool(((reach > room) & (ahead > margin / 8)).any())
+        moving = self.any_in_danger or self.stalled_lately.any() or ahead.max() > _DRIFT_BYTES
+        self._at_rest = None if moving else (unreclaimable, limit_bytes)

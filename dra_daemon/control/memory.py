@@ -1,6 +1,8 @@
 """How much memory each pool is meant to have, and the writes that bring its limit there."""
 
+import operator
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -13,10 +15,13 @@ from dra_daemon.control.roster import Roster
 from dra_daemon.policies.interface import MemoryMarket
 
 _LONGEST_BACKOFF_S = 4.0
-_SHRINK_GAP_S = 0.5
-_SHRINK_STEP_RATIO = 1 / 8
+_FRUITLESS_SHRINK_GAP_S = 2.0
+_SHRINK_STEP_RATIO = 1 / 64
 _PAGE_SLACK = 65536
 """Kernels round limits down to pages, which are at most this large."""
+
+_Terms: TypeAlias = tuple[Counts, Counts, Counts, Floats]
+"""A market's holdings, minimums, maximums and live limits."""
 
 
 class MemoryLedger:
@@ -40,7 +45,11 @@ class MemoryLedger:
         self._writable = bounds.managed & ~roster.hands_off & ~roster.rehearsed
         self._fixed = bounds.managed & (roster.paused | roster.hands_off)
         self._backoff = Backoff(_LONGEST_BACKOFF_S)
-        self._shrink_at_s = np.zeros(len(roster.names))
+        self._last_shrinks: dict[int, tuple[float, float]] = {}
+        """When each pool was last asked to shrink, and from what limit."""
+        self._offer: tuple[tuple[object, ...], _Terms] | None = None
+        """The last terms, after the arrays that they were worked out from."""
+        self._stalled = np.zeros(len(roster.names), dtype=bool)
         self._read_from: tuple[int | None, ...] = ()
         self._live = self._requested = self._intended_before
         self._budget = 0
@@ -69,26 +78,11 @@ class MemoryLedger:
             self._adopt(memory)
         self._headroom.update(sample, memory, self._live)
 
-        least, most = self._least, self._most
-        if self._fixed.any():
-            least = np.where(self._fixed, self.held, least)
-        needed = np.minimum(self._blocks(self._headroom.wanted_bytes), most)
-        if self._roster.hands_off.any():
-            needed = np.where(self._roster.hands_off, 0, needed)
-        minimum = np.maximum(least, needed)
         busy = mean.working_set_bytes / block
-        if not self._headroom.rescues:
-            minimum = np.maximum(least, np.minimum(minimum, self.held))
-        elif not self._overcommit and minimum.sum() > self._budget:
-            kept = np.maximum(least, np.minimum(minimum, self.held))
-            minimum = fit(kept, kept, minimum, self._budget, busy)
-        maximum = np.where(self._fixed, minimum, np.maximum(most, minimum))
-        self._total = max(self._budget, int(minimum.sum()))
-        held = self.held
-        if held.sum() != self._total or ((held < minimum) | (held > maximum)).any():
-            held = fit(held, minimum, maximum, self._total, busy)
-            if (held == self.held).all():
-                held = self.held
+        inputs = self._headroom.wanted_bytes, self.held, self._most, self._live
+        if not (self._offer and all(map(operator.is_, inputs, self._offer[0]))):
+            self._offer = inputs, self._terms(busy)
+        held, minimum, maximum, limit = self._offer[1]
         return MemoryMarket(
             held,
             minimum,
@@ -96,7 +90,7 @@ class MemoryLedger:
             self._bounds.transfer_cost,
             busy,
             mean.waiting,
-            np.where(self._writable & (self._live < np.inf), self._live / block, held),
+            limit,
             memory.used_bytes / block,
             memory.unreclaimable_bytes / block,
             mean.refault_bytes_per_s / block,
@@ -133,11 +127,14 @@ class MemoryLedger:
                 margin = self._block if live[pool] == np.inf else 0.0
                 after[pool] = max(targets[pool], used[pool] + margin)
                 writes.append(SetMemoryLimit(names[pool], int(after[pool])))
-            elif sample.time_s >= self._shrink_at_s[pool]:
+                continue
+            asked_s, limit_then = self._last_shrinks.get(pool, (-np.inf, np.inf))
+            if live[pool] != limit_then or sample.time_s >= asked_s + _FRUITLESS_SHRINK_GAP_S:
+                # Small steps let the receiver have the first block while the next is being freed.
                 step = max(self._block, used[pool] * _SHRINK_STEP_RATIO)
                 limit = max(targets[pool], min(used[pool], live[pool]) - step)
                 shrinks.append(ShrinkMemory(names[pool], int(limit)))
-                self._shrink_at_s[pool] = sample.time_s + _SHRINK_GAP_S
+                self._last_shrinks[pool] = sample.time_s, live[pool]
 
         # Others' limits are not dra's to count on, so they count as what it meant them to be.
         committed = np.where(self._writable & (after < np.inf), after, self._targets())
@@ -172,10 +169,38 @@ class MemoryLedger:
         ]
 
     def stalled(self) -> Flags:
-        """Pools that stall on a limit which will rise no further."""
-        return (
-            self._headroom.stalling & self._writable & (self._targets() < self._live + self._block)
-        )
+        """Pools that stall on a limit which may rise no further.
+
+        One that merely lost the bidding for cache is not among them.
+        """
+        headroom = self._headroom
+        barred = (headroom.wanted_bytes > self._live) | (self.held >= self._most)
+        barred &= self._writable & (self._targets() < self._live + self._block)
+        self._stalled = barred & (headroom.stalling | (self._stalled & headroom.stalled_lately))
+        return self._stalled
+
+    def _terms(self, busy: Floats) -> _Terms:
+        least, most = self._least, self._most
+        if self._fixed.any():
+            least = np.where(self._fixed, self.held, least)
+        needed = np.minimum(self._blocks(self._headroom.wanted_bytes), most)
+        if self._roster.hands_off.any():
+            needed = np.where(self._roster.hands_off, 0, needed)
+        minimum = np.maximum(least, needed)
+        if not self._headroom.rescues:
+            minimum = np.maximum(least, np.minimum(minimum, self.held))
+        elif not self._overcommit and minimum.sum() > self._budget:
+            kept = np.maximum(least, np.minimum(minimum, self.held))
+            minimum = fit(kept, kept, minimum, self._budget, busy)
+        maximum = np.where(self._fixed, minimum, np.maximum(most, minimum))
+        self._total = max(self._budget, int(minimum.sum()))
+        held = self.held
+        if held.sum() != self._total or ((held < minimum) | (held > maximum)).any():
+            held = fit(held, minimum, maximum, self._total, busy)
+            if (held == self.held).all():
+                held = self.held
+        limited = self._writable & (self._live < np.inf)
+        return held, minimum, maximum, np.where(limited, self._live / self._block, held)
 
     def _targets(self) -> Floats:
         """Limits are whole blocks, except that they stop exactly at a pool's maximum."""

@@ -102,3 +102,15 @@ def test_unmanaged_use_leaves_the_budget_without_a_write_for_each_waver(start, m
         daemon.run(1)
     assert 11.5 * GIB <= promised(machine) <= 12 * GIB
     assert len(daemon.named("move")) <= 1
+
+
+def test_a_shrink_that_frees_nothing_is_retried_slowly_and_grants_nothing(start, machine):
+    hold(machine.groups["batch"], cache=11 * GIB)
+    daemon = start(machine, POOLS)
+    daemon.run(3)
+    limit, write, shrinks = machine.groups["db"].limit, machine.write, []
+    machine.write = lambda w: shrinks.append(w) if isinstance(w, ShrinkMemory) else write(w)
+    daemon.loop.override(Overrides(pins={"db": Pin(memory_bytes=12 * GIB)}))
+    daemon.run(20)
+    assert 5 <= len(shrinks) <= 11
+    assert machine.groups["db"].limit == limit

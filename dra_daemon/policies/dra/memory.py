@@ -19,6 +19,8 @@ _LEAST_GAP_S = 0.9
 _CALM_GAP_S = 10.0
 _CALM_BLOCKS = 0.25
 _CALM_TASKS = 0.002
+_FULL_BLOCKS = 0.1
+_LONGEST_HORIZON_S = 300.0
 _RECLAIM_RATIO = 0.2
 _REFILL_RATIO = 0.4
 """The stall of making room in a hurry, and of losing idle cache, as shares of a refault's."""
@@ -38,7 +40,7 @@ class MemoryTrader:
         self._growth = growth.Growth(pools, setup.learning)
         self._cache = cache.Cache(pools, self._block, setup.learning)
         self._stall_s = self._refaults = self._zeros = np.zeros(pools)
-        self._elapsed_s = self._latest_s = 0.0
+        self._elapsed_s = self._latest_s = self._unmoved_s = 0.0
         self._valued: tuple[MemoryMarket, Floats, Proposal] | None = None
 
     def propose(self, seen: Observation) -> Proposal | None:
@@ -54,8 +56,14 @@ class MemoryTrader:
         proposal = None
         if not self._is_calm(memory):
             self._observe(seen, memory)
-            worth = seen.weights[:, None] * self._stall_saved_s(memory)
+            # A shortage that has lasted will last, so in time even a small gain pays for a move.
+            self._unmoved_s = (self._unmoved_s + self._elapsed_s) * bool(self._cache.hurt.any())
+            horizons = (
+                min(growth.HORIZON_S + self._unmoved_s, _LONGEST_HORIZON_S) / growth.HORIZON_S
+            )
+            worth = (seen.weights * horizons)[:, None] * self._stall_saved_s(memory)
             proposal = exchange(worth, memory)
+            self._unmoved_s *= proposal.counts is memory.held
             self._valued, self._elapsed_s = (memory, worth, proposal), 0.0
         self._stall_s = self._refaults = self._zeros
         self._latest_s = 0.0
@@ -102,6 +110,8 @@ class MemoryTrader:
             np.maximum(memory.busy * block - heap, 0.0),
             self._refaults * (block / self._latest_s),
             self._stall_s / self._latest_s,
+            # Memory that is being freed in the background does not hold the pool up.
+            (memory.limit - memory.resident < _FULL_BLOCKS) & (memory.limit < memory.held + 0.5),
             seen.measured,
             self._elapsed_s,
         )
@@ -112,13 +122,14 @@ class MemoryTrader:
         """By each block of each pool, over the horizon. Every row falls."""
         block, held = self._block, self._cache
         as_cache = self._starts - memory.unreclaimable[:, None] * block
-        beyond_need = as_cache - held.need[:, None]
         saved_s = held.saving(as_cache) * (block * growth.HORIZON_S)
         ratio = np.where(as_cache < held.size[:, None], _REFILL_RATIO, _RECLAIM_RATIO)
-        room_s = self._growth.chance(beyond_need) * ratio * (held.refault_s * block)[:, None]
+        chance = self._growth.chance(as_cache - held.need[:, None])
+        room_s = chance * ratio * (held.refault_s * block)[:, None]
         # A pool that refaults fills its headroom with cache, so that is all it can be worth.
         room_s = np.where(held.hurt[:, None], np.minimum(room_s, saved_s), room_s)
-        return np.maximum(saved_s * np.clip(-beyond_need / block, 0.0, 1.0), room_s)
+        in_use = np.clip((held.defended[:, None] - as_cache) / block, 0.0, 1.0)
+        return np.maximum(saved_s * in_use, room_s)
 
     def _valuation(self, row: int) -> Valuation:
         assert self._valued

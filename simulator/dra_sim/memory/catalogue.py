@@ -9,7 +9,7 @@ from dra_sim.rules import Rule
 
 SCENARIOS = {name: recipe.scenario for name, recipe in (REPORTED | DEVELOPMENT).items()}
 RULES = {
-    "senpai-standing": Rule(partial(Senpai, claims_stand=True), cpu=False),
-    "senpai-forgetting": Rule(partial(Senpai, claims_stand=False), cpu=False),
-    "percentile": Rule(PeakPercentile),
+    "senpai-standing": Rule(partial(Senpai, claims_stand=True), cpu=False, slow=True),
+    "senpai-forgetting": Rule(partial(Senpai, claims_stand=False), cpu=False, slow=True),
+    "percentile": Rule(PeakPercentile, slow=True),
 }

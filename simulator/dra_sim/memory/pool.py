@@ -45,6 +45,7 @@ class Habits(NamedTuple):
     tasks: int
     disk_per_s: float
     reclaim_per_s: float
+    shown_stall: float
 
     @classmethod
     def of(cls, workload: Workload, simulation: Simulation) -> Self:
@@ -56,6 +57,7 @@ class Habits(NamedTuple):
             workload.memory_tasks,
             simulation.disk_rate,
             simulation.reclaim_rate,
+            simulation.shown_stall,
         )
 
     def warm(self, wanted: float, limit: float) -> Pages:
@@ -67,7 +69,7 @@ class Habits(NamedTuple):
     def step(
         self, pages: Pages, wanted: float, limit: float, reclaim_to: float = math.inf
     ) -> tuple[Pages, Outcome]:
-        cache_ratio, reuse_s, hit_exponent, stream_per_s, tasks, disk_per_s, reclaim_per_s = self
+        cache_ratio, reuse_s, exponent, stream_per_s, tasks, disk_per_s, reclaim_per_s, shown = self
         anonymous, live, stale, streamed, files_before, most_files = pages
         files = wanted * cache_ratio
         if files != files_before:
@@ -88,7 +90,7 @@ class Habits(NamedTuple):
 
         misses_per_s = 0.0
         if live < files:
-            misses_per_s = files / reuse_s * (1 - (live / files) ** hit_exponent)
+            misses_per_s = files / reuse_s * (1 - (live / files) ** exponent)
         reads_per_s = misses_per_s + stream_per_s
         # A page that finds no room waits while its task reclaims another.
         crowded = max(reads_per_s - max(free - allocated, 0.0) / STEP_S, 0.0)
@@ -104,7 +106,8 @@ class Habits(NamedTuple):
         live = min(live, kept)
         stale = min(stale, kept - live)
         streamed = min(streamed, kept - live - stale)
+        pressure = 1 - (speed if frozen else 1 - shown * (1 - speed)) ** tasks
         return (
             Pages(anonymous, live, stale, streamed, files, most_files),
-            Outcome(speed, tasks * (1 - speed), 1 - speed**tasks, misses_per_s * speed),
+            Outcome(speed, tasks * (1 - speed), pressure, misses_per_s * speed),
         )
