@@ -14,18 +14,18 @@ MIB = 1 << 20
 CHUNK = 64 * 1024
 
 
-def touch(mib, huge):
+def touch(mib):
     area = mmap.mmap(-1, mib * MIB, flags=mmap.MAP_PRIVATE)
-    area.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
-    for offset in range(0, len(area), 2 * MIB if huge else mmap.PAGESIZE):
-        area[offset] = 1
+    area.madvise(mmap.MADV_HUGEPAGE)
+    # Every small page too, since the kernel may fall back to them.
+    area[:: mmap.PAGESIZE] = b"x" * (len(area) // mmap.PAGESIZE)
     return area
 
 
 def huge(mib):
     """Allocate as fast as possible, and report the microseconds that it took."""
     started_ns = time.monotonic_ns()
-    area = touch(int(mib), huge=True)
+    area = touch(int(mib))
     took_ns = time.monotonic_ns() - started_ns
     area.close()
     yield took_ns // 1000
@@ -35,7 +35,7 @@ def heap(mib, mib_per_s=1e9):
     """Grow to this size, then keep using all of it."""
     areas = []
     for _ in range(int(mib) // 16):
-        areas.append(touch(16, huge=True))
+        areas.append(touch(16))
         time.sleep(16 / float(mib_per_s))
         yield 16 * len(areas)
     while True:
@@ -48,7 +48,7 @@ def heap(mib, mib_per_s=1e9):
 def leak(mib_per_s):
     areas = []
     while True:
-        areas.append(touch(8, huge=True))
+        areas.append(touch(8))
         time.sleep(8 / float(mib_per_s))
         yield 8 * len(areas)
 

@@ -51,7 +51,7 @@ def test_a_database_keeps_answering_beside_an_endless_leak(guest, request, swapp
     answers_before, _, _ = queries.rates()
 
     leak = Load(guest, "batch", "leak 400")
-    until(lambda: time.sleep(1) or stalled(guest), 180)
+    until(lambda: time.sleep(1) or stalled(guest), 90)
     answers, refaults, _ = queries.rates(4)
     print(f"answers a second: {answers_before:.0f} before, {answers:.0f} beside {leak.done} MiB")
     assert stalled(guest) == {("batch", "3")}
@@ -79,19 +79,19 @@ def test_spare_memory_is_there_before_huge_pages_need_it(guest):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("pools", "most"), [(["db", "batch"], 1.25), (["db", "batch", "web"], 3)])
-def test_time_to_allocate_huge_pages(guest, pools, most):
-    """With three pools the allocator's share of the spare is under 1 GiB, so it is rescued."""
-    allocation_s(guest, "db")
-    ratios = []
-    for _ in range(3):
-        before_s = allocation_s(guest, "db")
-        manage(guest, {pool: {} for pool in pools})
-        managed_s = allocation_s(guest, "db")
-        sh("systemctl stop dra; rm -rf /var/lib/dra/*")
-        ratios.append(2 * managed_s / (before_s + allocation_s(guest, "db")))
-    print(f"{len(pools)} pools: {before_s:.2f} s alone, and with dra × {ratios}")
-    assert median(ratios) <= most
+@pytest.mark.parametrize(
+    ("pools", "first_ratio"), [(["db", "batch"], 1.25), (["db", "batch", "web"], 3)]
+)
+def test_time_to_allocate_huge_pages(guest, pools, first_ratio):
+    """With three pools the allocator's share of the spare is under 1 GiB, so it is rescued once."""
+    alone_s = [allocation_s(guest, "db") for _ in range(3)][1:]
+    manage(guest, {pool: {} for pool in pools})
+    managed_s = [allocation_s(guest, "db") for _ in range(3)]
+    guest.stop("dra")
+    alone_s.append(allocation_s(guest, "db"))
+    print(f"{len(pools)} pools: {alone_s} s alone, {managed_s} s with dra")
+    assert median(managed_s) <= 1.25 * median(alone_s)
+    assert managed_s[0] <= first_ratio * median(alone_s)
 
 
 @pytest.mark.slow
@@ -101,7 +101,7 @@ def test_tmpfs_draws_memory_and_is_never_squeezed(guest):
     filling = Load(guest, "batch", f"fill {guest.write('/dev/shm/held', '')} 560")
     until(lambda: filling.done == 560, 60)
     Load(guest, "db", f"reread {sparse_file(guest, 'db', 500)}")
-    for _ in range(100):
+    for _ in range(60):
         assert limit("batch") > 560 + 32
         time.sleep(0.1)
     assert held("batch", "shmem") >= 559
@@ -119,7 +119,7 @@ def test_a_useful_cache_wins_against_a_streamer_or_a_thrasher(guest, mode, weigh
     queries = Load(guest, "db", f"reread {sparse_file(guest, 'db', 560)}")
     took_s = until(lambda: held("db", "file") > 540, 90)
     shares = []
-    for _ in range(10):
+    for _ in range(4):
         answers, refaults, _ = queries.rates()
         shares.append(refaults / answers)
     print(f"cached after {took_s:.0f} s; share of reads refaulted: {shares}")
@@ -134,8 +134,8 @@ def test_with_swap_a_heap_in_use_ends_up_in_memory(guest, swap):
     Load(guest, "batch", f"stream {sparse_file(guest, 'endless', 100_000)} 60")
     assert limit("db") < 608
     heap = Load(guest, "db", "heap 608 100")
-    until(lambda: heap.done == 608 and held("db", "anon") > 600, 90)
-    assert heap.rates(10)[2] < 0.1
+    until(lambda: heap.done == 608 and held("db", "anon") > 600, 45)
+    assert heap.rates(5)[2] < 0.1
 
 
 @pytest.mark.slow

@@ -83,8 +83,8 @@ def test_cache_that_only_looks_active_goes_to_a_lighter_pool():
 def test_the_pool_that_keeps_growing_learns_to_keep_the_spare():
     def tenants(s):
         return {
-            "timer": Tenant(10, 1 + s.cron(8, 40, 10)),
-            "files": Tenant(1, s.steady(12), 0.9, reuse_s=100),
+            "timer": Tenant(10, 1 + s.cron(6, 40, 10)),
+            "files": Tenant(1, s.steady(12), 0.9, reuse_s=20),
         }
 
     _, learned = simulate(tenants, 400)

@@ -138,6 +138,6 @@ class Cache:
         # Demand can change during a trial, so no single one counts for much.
         slope = np.minimum(slope, 3 * np.maximum(self.rereads_per_s, doubling_per_s))
         credit = self.fired * ended[:, None]
-        self.trials = np.minimum(self.trials + credit, MOST_TRIALS)
+        self.trials[:] = np.minimum(self.trials + credit, MOST_TRIALS)
         step = credit / np.maximum(self.trials, 1e-9)
         self.slopes_per_s += step * (slope[:, None] - self.slopes_per_s)

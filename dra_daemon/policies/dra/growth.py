@@ -6,10 +6,10 @@ from dra_daemon.arrays import Flags, Floats
 from dra_daemon.policies.fuzzy import firing, triangles
 
 RULES = (
-    "heap is steady and need is near its peak",
-    "heap is steady and need is far below its peak",
-    "heap is growing and need is near its peak",
-    "heap is growing and need is far below its peak",
+    "use is steady and need is near its peak",
+    "use is steady and need is far below its peak",
+    "use is growing and need is near its peak",
+    "use is growing and need is far below its peak",
 )
 RISES = np.concatenate(([0.0], 2.0 ** np.arange(-8.0, 0.5, 0.5)))
 """The shares of the host at which each rule holds a chance."""
@@ -32,16 +32,16 @@ class Growth:
         self.chances = np.tile(_PRIOR, (pools, len(RULES), 1))
         self.windows = np.zeros((pools, len(RULES)))
         self.fired = self._fired_at_start = np.zeros((pools, len(RULES)))
-        self._heap = self._start = self._highest = np.full(pools, np.nan)
+        self._use = self._start = self._highest = np.full(pools, np.nan)
         self._peak = self._trend_per_s = np.zeros(pools)
         self._window_s = HORIZON_S
 
-    def observe(self, need: Floats, heap: Floats, measured: Flags, elapsed_s: float) -> None:
-        """`heap` is the part of the need that cannot be reclaimed."""
-        heap = np.where(measured, heap, np.nan)
+    def observe(self, need: Floats, use: Floats, measured: Flags, elapsed_s: float) -> None:
+        """`use` is the working set, which shows a growing heap with or without swap."""
+        use = np.where(measured, use, np.nan)
         fading = self._trend_per_s * 0.5 ** (elapsed_s / _TREND_HALF_LIFE_S)
-        self._trend_per_s = np.fmax((heap - self._heap) / elapsed_s, fading) * ~(heap < self._heap)
-        self._heap = heap
+        self._trend_per_s = np.fmax((use - self._use) / elapsed_s, fading) * ~(use < self._use)
+        self._use = use
         self._peak = np.maximum(need, self._peak * 0.5 ** (elapsed_s / _PEAK_HALF_LIFE_S))
         below_peak = 2 * (1 - need / (self._peak + 1e-9))
         self.fired = firing(
@@ -66,7 +66,7 @@ class Growth:
 
     def _learn(self, rise: Floats) -> None:
         credit = self._fired_at_start * ~np.isnan(rise)[:, None]
-        self.windows = np.minimum(self.windows + credit, MOST_WINDOWS)
+        self.windows[:] = np.minimum(self.windows + credit, MOST_WINDOWS)
         step = credit / (self.windows + _PRIOR_WINDOWS)
         rose = rise[:, None] > np.maximum(RISES, RISES[1] / 2)
         self.chances += step[:, :, None] * (rose[:, None, :] - self.chances)

@@ -14,7 +14,9 @@ from dra_daemon.policies.interface import (
     Setup,
     Valuation,
 )
+from dra_daemon.policies.rows import export_row, import_row
 
+_MODEL_VERSION = 1
 _LEAST_GAP_S = 0.9
 _CALM_GAP_S = 10.0
 _CALM_BLOCKS = 0.25
@@ -39,6 +41,12 @@ class MemoryTrader:
         self._starts = np.arange(setup.memory_units + 1) * self._block
         self._growth = growth.Growth(pools, setup.learning)
         self._cache = cache.Cache(pools, self._block, setup.learning)
+        self._learned = {
+            "chances": self._growth.chances,
+            "windows": self._growth.windows,
+            "slopes_per_s": self._cache.slopes_per_s,
+            "trials": self._cache.trials,
+        }
         self._stall_s = self._refaults = self._zeros = np.zeros(pools)
         self._elapsed_s = self._latest_s = self._unmoved_s = 0.0
         self._valued: tuple[MemoryMarket, Floats, Proposal] | None = None
@@ -73,23 +81,12 @@ class MemoryTrader:
         return [self._valuation(row) for row in range(len(self._setup.pools)) if self._valued]
 
     def export_model(self, row: int) -> Model:
-        return {name: table[row].tolist() for name, (table, _) in self._tables().items()}
+        return export_row(self._learned, row, _MODEL_VERSION)
 
     def import_model(self, row: int, model: Model) -> None:
-        for name, (table, most) in self._tables().items() if model else ():
-            values = np.array(model[name], dtype=float)
-            if values.shape != table[row].shape or not ((values >= 0) & (values <= most)).all():
-                raise ValueError(f"the memory model's {name} are damaged")
-            table[row] = values
-
-    def _tables(self) -> dict[str, tuple[Floats, float]]:
-        """All that is stored, with the most that each can hold."""
-        return {
-            "chances": (self._growth.chances, 1.0),
-            "windows": (self._growth.windows, growth.MOST_WINDOWS),
-            "slopes_per_s": (self._cache.slopes_per_s, 1e9),
-            "trials": (self._cache.trials, cache.MOST_TRIALS),
-        }
+        import_row(self._learned, row, model, _MODEL_VERSION)
+        if any((array[row] < 0).any() for array in self._learned.values()):
+            raise ValueError("the memory model is damaged: it holds negative numbers")
 
     def _is_calm(self, memory: MemoryMarket) -> bool:
         if self._valued is None or self._elapsed_s >= _CALM_GAP_S:
@@ -116,7 +113,8 @@ class MemoryTrader:
             self._elapsed_s,
         )
         self._cache.observe(reading)
-        self._growth.observe(heap + self._cache.need, heap, seen.measured, self._elapsed_s)
+        need = heap + self._cache.need
+        self._growth.observe(need, memory.busy * block, seen.measured, self._elapsed_s)
 
     def _stall_saved_s(self, memory: MemoryMarket) -> Floats:
         """By each block of each pool, over the horizon. Every row falls."""
@@ -126,7 +124,8 @@ class MemoryTrader:
         ratio = np.where(as_cache < held.size[:, None], _REFILL_RATIO, _RECLAIM_RATIO)
         chance = self._growth.chance(as_cache - held.need[:, None])
         room_s = chance * ratio * (held.refault_s * block)[:, None]
-        # A pool that refaults fills its headroom with cache, so that is all it can be worth.
+        # A pool that refaults or streams fills its headroom, so it is worth only what cache is.
+        room_s[held.streams] = 0.0
         room_s = np.where(held.hurt[:, None], np.minimum(room_s, saved_s), room_s)
         in_use = np.clip((held.defended[:, None] - as_cache) / block, 0.0, 1.0)
         return np.maximum(saved_s * in_use, room_s)

@@ -82,7 +82,7 @@ def recipe(
     host = Simulation(
         8,
         Bytes(memory_gib * GIB),
-        duration=Seconds(1500),
+        duration=Seconds(1200),
         warmup=Seconds(300),
         disk_rate=Bytes(disk_mib_per_s * MIB),
         reclaim_rate=Bytes(reclaim_mib_per_s * MIB),
