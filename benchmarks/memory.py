@@ -24,10 +24,13 @@ MEAN_TARGET, WORST_TARGET = 0.5, 1.0
 DEVELOPMENT_SEED = 100
 
 
-def cost(scenario: Scenario, policy: str, rescued: bool) -> float:
-    """The cheapest variant's. A rescued peer has dra's safety net beneath its own rule."""
+def costs_of(scenario: Scenario, policy: str) -> dict[bool, float]:
+    """The cheapest variant's, by whether dra's rescue is beneath it. dra always has it."""
     family = [rule for name in variants(policy) if isinstance(rule := rules()[name], Rule)]
-    return min(run(scenario, replace(r, kind="own") if rescued else r).cost for r in family)
+    alone = min(run(scenario, rule).cost for rule in family)
+    if policy not in PEERS:
+        return {False: alone, True: alone}
+    return {False: alone, True: min(run(scenario, replace(r, kind="own")).cost for r in family)}
 
 
 def report(title: str, costs: dict[str, dict[str, float]]) -> list[float]:
@@ -54,17 +57,15 @@ def main() -> None:
         )
         for name, recipe in suite.items()
     }
-    runs = [(peer, rescued) for rescued in (False, True) for peer in PEERS]
-    runs += [("dra-unlearned", True), ("dra", True)]
-    jobs = {(name, *how): partial(cost, s, *how) for how in runs for name, s in scenarios.items()}
+    jobs = {
+        (name, policy): partial(costs_of, scenario, policy)
+        for policy in (*PEERS, "dra-unlearned", "dra")
+        for name, scenario in scenarios.items()
+    }
     costs = dict(zip(jobs, in_parallel([*jobs.values()], arguments.processes), strict=True))
 
     def table(rescued: bool, *own: str) -> dict[str, dict[str, float]]:
-        return {
-            name: {peer: costs[name, peer, rescued] for peer in PEERS}
-            | {policy: costs[name, policy, True] for policy in own}
-            for name in scenarios
-        }
+        return {n: {p: costs[n, p][rescued] for p in (*PEERS, *own)} for n in scenarios}
 
     ratios = report("Cost per second", table(False, "dra-unlearned", "dra"))
     report("With dra's rescue beneath every peer", table(True, "dra"))

@@ -1,7 +1,9 @@
 """The best fixed split of memory, found by replaying each pool under fixed limits."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from itertools import pairwise
+from typing import TypeAlias
 
 import numpy as np
 
@@ -12,28 +14,33 @@ from dra_sim.memory.pool import Habits
 from dra_sim.workload import Bounds, Prices
 
 
-class FixedCost:
-    """One pool's weighted stall under a fixed limit, summed over all steps."""
+_Spells: TypeAlias = tuple[tuple[float, float, int], ...]
+"""The memory wanted, the weight, and for how many steps both hold."""
 
-    def __init__(self, habits: Habits, demand: Series, pool: int, prices: Prices, steps: int):
-        starts = np.union1d(demand.steps[pool], prices.steps)
-        starts = starts[starts < steps]
-        weights = prices.weights[prices.steps.searchsorted(starts, side="right") - 1, pool]
-        columns = demand.at(pool, starts), weights, np.diff(starts, append=steps)
-        self._habits = habits
-        self._spells = list(zip(*(column.tolist() for column in columns), strict=True))
 
-    def __call__(self, limit_bytes: float) -> float:
-        pages, cost = self._habits.warm(self._spells[0][0], limit_bytes), 0.0
-        for wanted, weight, steps in self._spells:
-            for left in range(steps, 0, -1):
-                before = pages
-                pages, outcome = self._habits.step(pages, wanted, limit_bytes)
-                if pages == before:
-                    cost += weight * outcome.stalled_tasks * left
-                    break
-                cost += weight * outcome.stalled_tasks
-        return cost
+def fixed_cost(
+    habits: Habits, demand: Series, pool: int, prices: Prices, steps: int
+) -> Callable[[float], float]:
+    """From a fixed limit to the pool's weighted stall, summed over all steps."""
+    starts = np.union1d(demand.steps[pool], prices.steps)
+    starts = starts[starts < steps]
+    weights = prices.weights[prices.steps.searchsorted(starts, side="right") - 1, pool]
+    columns = demand.at(pool, starts), weights, np.diff(starts, append=steps)
+    return partial(_replay, habits, tuple(zip(*(c.tolist() for c in columns), strict=True)))
+
+
+@lru_cache(maxsize=512)
+def _replay(habits: Habits, spells: _Spells, limit_bytes: float) -> float:
+    pages, cost = habits.warm(spells[0][0], limit_bytes), 0.0
+    for wanted, weight, steps in spells:
+        for left in range(steps, 0, -1):
+            before = pages
+            pages, outcome = habits.step(pages, wanted, limit_bytes)
+            if pages == before:
+                cost += weight * outcome.stalled_tasks * left
+                break
+            cost += weight * outcome.stalled_tasks
+    return cost
 
 
 def best_blocks(costs: Sequence[Callable[[float], float]], bounds: Bounds) -> Counts:

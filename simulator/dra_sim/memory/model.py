@@ -1,6 +1,7 @@
 """Trace scenarios with a `memory` column: CPU queues whose tasks can also stall on memory."""
 
 import math
+from itertools import chain
 
 import numpy as np
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from dra_daemon.config.schema import Config
 from dra_daemon.config.simulation import Workload
 from dra_sim.demand import Trace
 from dra_sim.layout import simulation_of
-from dra_sim.memory.hindsight import FixedCost, best_blocks
+from dra_sim.memory.hindsight import best_blocks, fixed_cost
 from dra_sim.memory.pool import Habits, Outcome, Pages
 from dra_sim.queues import CpuQueues
 from dra_sim.workload import (
@@ -48,19 +49,20 @@ class MemoryPools(CpuQueues):
         if grant.reclaim_to_bytes is not None:
             reclaim_to = grant.reclaim_to_bytes.tolist()
         watched = [] if watch.memory is None else watch.memory.nonzero()[0].tolist()
+        overcommitted = sum(limits[pool] for pool in self._managed) > self._host_bytes
         pages: list[list[Pages]] = []
         outcomes: list[list[Outcome]] = []
         for wanted in self._wanted_next(steps):
             if not (self.step or pages):
                 self._warm_up(wanted, limits)
-            self._step(wanted, limits, reclaim_to)
+            self._step(wanted, limits, reclaim_to, overcommitted)
             pages.append(self._pages.copy())
             outcomes.append(self._outcomes.copy())
-            if any(self._outcomes[pool].pressure > PRESSURE_TASKS for pool in watched):
+            if watched and any(self._outcomes[pool].pressure > PRESSURE_TASKS for pool in watched):
                 break
 
-        flat = [value for step in outcomes for outcome in step for value in outcome]
-        table = np.array(flat).reshape(len(outcomes), len(limits), -1).transpose(2, 0, 1)
+        flat = np.fromiter(chain.from_iterable(chain.from_iterable(outcomes)), float)
+        table = flat.reshape(len(outcomes), len(limits), -1).transpose(2, 0, 1)
         self._speeds = table[0]
         cpu = super().advance(len(outcomes), grant, watch)
         # Pressure on the CPUs may have ended the stretch sooner.
@@ -79,7 +81,7 @@ class MemoryPools(CpuQueues):
         if memory is None:
             return split
         costs = [
-            FixedCost(habits, self._demand, pool, prices, self.steps)
+            fixed_cost(habits, self._demand, pool, prices, self.steps)
             for pool, habits in enumerate(self._habits)
         ]
         return replace(split, memory=best_blocks(costs, memory))
@@ -101,13 +103,14 @@ class MemoryPools(CpuQueues):
             limit = min(limits[pool], self._host_bytes - sum(p.used for p in self._pages))
             self._pages[pool] = self._habits[pool].warm(wanted[pool], limit)
 
-    def _step(self, wanted: list[float], limits: list[float], reclaim_to: list[float]) -> None:
+    def _step(
+        self, wanted: list[float], limits: list[float], reclaim_to: list[float], overcommitted: bool
+    ) -> None:
         pages = self._pages
-        # Limits can add up to more than the host. A pool then waits for another to be shrunk.
-        overcommitted = sum(limits[pool] for pool in self._managed) > self._host_bytes
         for pool in self._managed:
             limit = limits[pool]
             if overcommitted:
+                # On a full host, a pool waits for another to be shrunk.
                 others = sum(p.used for p in pages) - pages[pool].used
                 limit = min(limit, max(self._host_bytes - others, pages[pool].used))
             inputs = pages[pool], wanted[pool], limit, reclaim_to[pool]
