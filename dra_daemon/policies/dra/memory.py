@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from dra_daemon.arrays import Floats
+from dra_daemon.arrays import Counts, Floats
 from dra_daemon.policies.dra import cache, growth
-from dra_daemon.policies.exchange import exchange
+from dra_daemon.policies.exchange import exchange_nearby
 from dra_daemon.policies.interface import (
     FiredRule,
     MemoryMarket,
@@ -22,6 +22,8 @@ _CALM_GAP_S = 10.0
 _CALM_BLOCKS = 0.25
 _CALM_TASKS = 0.002
 _FULL_BLOCKS = 0.1
+_VALUED_BLOCKS = 2048
+_EXPLAINED_BLOCKS = 1024
 _LONGEST_HORIZON_S = 300.0
 _RECLAIM_RATIO = 0.2
 _REFILL_RATIO = 0.4
@@ -38,7 +40,7 @@ class MemoryTrader:
         self.next_look_s = setup.interval_s
         pools = len(setup.pools)
         self._block = 1 / setup.memory_units
-        self._starts = np.arange(setup.memory_units + 1) * self._block
+        self._reach = min(max(_VALUED_BLOCKS // pools, 32), setup.memory_units)
         self._growth = growth.Growth(pools, setup.learning)
         self._cache = cache.Cache(pools, self._block, setup.learning)
         self._learned = {
@@ -66,19 +68,25 @@ class MemoryTrader:
             self._observe(seen, memory)
             # A shortage that has lasted will last, so in time even a small gain pays for a move.
             self._unmoved_s = (self._unmoved_s + self._elapsed_s) * bool(self._cache.hurt.any())
-            horizons = (
-                min(growth.HORIZON_S + self._unmoved_s, _LONGEST_HORIZON_S) / growth.HORIZON_S
-            )
-            worth = (seen.weights * horizons)[:, None] * self._stall_saved_s(memory)
-            proposal = exchange(worth, memory)
+            horizon_s = min(growth.HORIZON_S + self._unmoved_s, _LONGEST_HORIZON_S)
+            prices = seen.weights[:, None] * (horizon_s / growth.HORIZON_S)
+            proposal = self._trade(memory, prices)
             self._unmoved_s *= proposal.counts is memory.held
-            self._valued, self._elapsed_s = (memory, worth, proposal), 0.0
+            self._valued, self._elapsed_s = (memory, prices, proposal), 0.0
         self._stall_s = self._refaults = self._zeros
         self._latest_s = 0.0
         return proposal
 
     def explain(self) -> list[Valuation]:
-        return [self._valuation(row) for row in range(len(self._setup.pools)) if self._valued]
+        if self._valued is None:
+            return []
+        memory, prices, proposal = self._valued
+        blocks = np.arange(min(self._setup.memory_units, _EXPLAINED_BLOCKS))
+        curves = prices * self._stall_saved_s(memory, blocks)
+        return [
+            self._valuation(row, curve[: memory.maximum[row]], proposal)
+            for row, curve in enumerate(curves)
+        ]
 
     def export_model(self, row: int) -> Model:
         return export_row(self._learned, row, _MODEL_VERSION)
@@ -116,10 +124,19 @@ class MemoryTrader:
         need = heap + self._cache.need
         self._growth.observe(need, memory.busy * block, seen.measured, self._elapsed_s)
 
-    def _stall_saved_s(self, memory: MemoryMarket) -> Floats:
-        """By each block of each pool, over the horizon. Every row falls."""
+    def _trade(self, memory: MemoryMarket, prices: Floats) -> Proposal:
+        """Only blocks near those held are valued: a host with many pools has many blocks."""
+        reach = self._reach
+        blocks = memory.held[:, None] + np.arange(-reach, reach)
+        worth = prices * self._stall_saved_s(memory, blocks)
+        change = exchange_nearby(worth, memory)
+        counts = memory.held + change if change.any() else memory.held
+        return Proposal(counts, worth[:, reach], worth[:, reach - 1])
+
+    def _stall_saved_s(self, memory: MemoryMarket, blocks: Counts) -> Floats:
+        """By each pool's blocks with these numbers, over the horizon. Every row falls."""
         block, held = self._block, self._cache
-        as_cache = self._starts - memory.unreclaimable[:, None] * block
+        as_cache = (blocks - memory.unreclaimable[:, None]) * block
         saved_s = held.saving(as_cache) * (block * growth.HORIZON_S)
         ratio = np.where(as_cache < held.size[:, None], _REFILL_RATIO, _RECLAIM_RATIO)
         chance = self._growth.chance(as_cache - held.need[:, None])
@@ -130,9 +147,7 @@ class MemoryTrader:
         in_use = np.clip((held.defended[:, None] - as_cache) / block, 0.0, 1.0)
         return np.maximum(saved_s * in_use, room_s)
 
-    def _valuation(self, row: int) -> Valuation:
-        assert self._valued
-        memory, worth, proposal = self._valued
+    def _valuation(self, row: int, curve: Floats, proposal: Proposal) -> Valuation:
         assert proposal.gain is not None and proposal.loss is not None
         held, rising = self._cache, self._growth
         if held.hurt[row]:
@@ -152,7 +167,7 @@ class MemoryTrader:
             "memory",
             float(proposal.gain[row]),
             float(proposal.loss[row]),
-            tuple(worth[row, : memory.maximum[row]].tolist()),
+            tuple(curve.tolist()),
             tuple(FiredRule(name, float(on), float(out)) for name, on, out in rules if on > 0),
             float(progress),
             note,

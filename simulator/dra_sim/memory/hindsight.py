@@ -13,7 +13,6 @@ from dra_sim.demand import Series
 from dra_sim.memory.pool import Habits
 from dra_sim.workload import Bounds, Prices
 
-
 _Spells: TypeAlias = tuple[tuple[float, float, int], ...]
 """The memory wanted, the weight, and for how many steps both hold."""
 
