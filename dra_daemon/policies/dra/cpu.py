@@ -13,7 +13,7 @@ from dra_daemon.arrays import Counts, Floats
 from dra_daemon.policies.dra import cpu_model
 from dra_daemon.policies.dra.cpu_curves import LEVELS, Curves
 from dra_daemon.policies.dra.cpu_demand import Demand, Step
-from dra_daemon.policies.dra.cpu_prices import Prices, prices
+from dra_daemon.policies.dra.cpu_prices import Prices, Pricing
 from dra_daemon.policies.dra.cpu_queues import STEP_S, Queues, Reading
 from dra_daemon.policies.dra.cpu_rhythm import Rhythm
 from dra_daemon.policies.exchange import exchange_nearby
@@ -31,10 +31,10 @@ _ALERT_S = 2.0
 """Looks stay quick for this long after the last sign that a move could help."""
 _UNCHANGED_TASKS = 0.2
 _REVALUE_AFTER_S = 10.0
-_LESSON_LOOKS, _LESSON_S = 20, 5.0
-_GOING_RATE_MEMORY_S = 1.5
-_NEEDED_FROM = 0.55
-"""A unit counts as needed once about half of it would be used."""
+_LESSON_LOOKS, _LESSON_S = 20, 30.0
+_GOING_RATE_MEMORY_S = 2.5
+_NEEDED_FROM = 0.5
+"""A unit counts as needed once half of it would be used."""
 
 
 class CpuTrader:
@@ -49,12 +49,18 @@ class CpuTrader:
         self._rhythms = [Rhythm() for _ in range(pools)]
         self._first_beat_s = math.inf
         self._lesson: list[tuple[float, float, Floats, Step]] = []
+        self._pricing: tuple[bytes, Pricing] | None = None
         self._going_rate = 0.0
         """What a CPU has lately been worth at the margin, per second."""
         self._alert_until_s = math.inf
         self._last: tuple[Observation, Reading, Prices] | None = None
 
     def propose(self, seen: Observation) -> Proposal | None:
+        if seen.woken and seen.elapsed_s < 0.4 * STEP_S:
+            # Waits are booked when they end, so a mean over an instant says nothing.
+            self._alert_until_s = seen.time_s + STEP_S
+            self._plan_next_look(seen.time_s)
+            return None
         if self._is_unchanged(seen):
             self._plan_next_look(seen.time_s)
             return None
@@ -71,8 +77,8 @@ class CpuTrader:
         burst_is_due = time_s >= self._first_beat_s
         level = self._anticipate(time_s) if burst_is_due else demand.level
         self._curves.fire(level)
-        priced = prices(seen, now, self._queues, demand, level, self._going_rate)
-        proposal = self._trade(priced, cpu, seen.elapsed_s)
+        priced = self._current_pricing(seen).prices(cpu, now, demand, level, self._going_rate)
+        proposal = self._trade(priced, cpu, now, seen.elapsed_s)
 
         if (
             self._last is None
@@ -97,6 +103,13 @@ class CpuTrader:
             np.abs(change) > _UNCHANGED_TASKS
         )
 
+    def _current_pricing(self, seen: Observation) -> Pricing:
+        inputs = seen.weights, seen.cpu.transfer_cost, self._demand.job_s
+        key = b"".join(map(np.ndarray.tobytes, inputs))
+        if self._pricing is None or self._pricing[0] != key:
+            self._pricing = key, Pricing(*inputs)
+        return self._pricing[1]
+
     def _plan_next_look(self, time_s: float) -> None:
         self.wake_on_pressure = time_s >= self._alert_until_s
         wanted_s = self._first_beat_s - time_s if self.wake_on_pressure else STEP_S
@@ -107,7 +120,7 @@ class CpuTrader:
         margins = units - (priced.need + _NEEDED_FROM)[:, None]
         return priced.per_s[:, None] * self._curves.chance(margins)
 
-    def _trade(self, priced: Prices, cpu: Market, elapsed_s: float) -> Proposal:
+    def _trade(self, priced: Prices, cpu: Market, now: Reading, elapsed_s: float) -> Proposal:
         reach, most_saved = 8, priced.most_saved[:, None]
         while True:
             rates = self._rates(priced, cpu.held[:, None] + np.arange(1 - reach, 1 + reach))
@@ -122,8 +135,11 @@ class CpuTrader:
         gain, loss = rates[:, reach], rates[:, reach - 1]
         bid = max(gain[cpu.held < cpu.maximum].tolist(), default=0.0)
         ask = min(loss[cpu.held > cpu.minimum].tolist(), default=0.0)
-        share = min(elapsed_s / _GOING_RATE_MEMORY_S, 1.0)
-        self._going_rate += share * (0.54 * bid + 0.36 * ask - self._going_rate)
+        margin = 0.54 * bid + 0.36 * ask
+        self._going_rate += (margin - self._going_rate) * min(elapsed_s / _GOING_RATE_MEMORY_S, 1)
+        if margin < self._going_rate and np.count_nonzero(now.standing):
+            # The backlog that drove the rate up has turned out not to be one.
+            self._going_rate = margin
         return Proposal(cpu.held + change if moved else cpu.held, gain, loss)
 
     def _learn(self, time_s: float, since_s: float, step: Step) -> None:
@@ -206,7 +222,7 @@ class CpuTrader:
         if now.hiding[row]:
             notes.append("every thread is in use, so the queue may be longer than it looks")
         if self._demand.job_evidence[row] >= 1:
-            notes.append(f"jobs take about {float(f'{self._demand.job_s[row]:.2g}'):g} s")
+            notes.append(f"a waiting task is about {self._demand.job_s[row]:.3f} s of work")
         if beat:
             notes.append(f"bursts every {beat.period_s:.0f} s")
         return "; ".join(notes)

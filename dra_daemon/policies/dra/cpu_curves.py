@@ -15,7 +15,9 @@ LEVELS = tuple(2**power - 1 for power in range(9))
 POINTS = 64
 MEMORY_STEPS = 1300.0
 """Each rule forgets only while it fires, so a rare state is still known when it returns."""
-_PRIOR_STEPS = 10.0
+_PRIOR_STEPS = 5.0
+_HALF_LEARNED_STEPS = 100.0
+"""It takes about this many to see a tail."""
 _MIDDLE = (POINTS - 1) / 2
 
 
@@ -26,17 +28,17 @@ def _position(deviation: Floats) -> Floats:
 
 
 def _prior() -> Floats:
-    """About the spread of random arrivals of 100 ms jobs, with an occasional far larger burst."""
+    """About the spread of random arrivals of 50 ms jobs, with an occasional far larger burst."""
     squashed = (np.arange(POINTS) - _MIDDLE) / (_MIDDLE + 0.001)
     deviation = 2 * squashed / (1 - np.abs(squashed))
-    usual = (1 - np.tanh(0.85 * deviation / 1.2)) / 2
+    usual = (1 - np.tanh(0.85 * deviation / 0.7)) / 2
     burst = 1 / (1 + (np.maximum(deviation, 0) / 3) ** 2)
-    prior: Floats = 0.992 * usual + 0.008 * burst
+    prior: Floats = 0.988 * usual + 0.012 * burst
     return prior
 
 
 def _fire(level: Floats) -> Floats:
-    return triangles(np.log2(np.maximum(level, 0.0) + 1.0), len(LEVELS))
+    return triangles(np.log2(level + 1.0), len(LEVELS))
 
 
 class Curves:
@@ -67,14 +69,14 @@ class Curves:
         return chances
 
     def progress(self) -> Floats:
-        """How far the rules now firing rest on observation."""
+        """How much the rules now firing have seen, from 0 to 1."""
         steps = self.counts.sum(axis=2)
-        progress: Floats = (self.fired * steps / (steps + _PRIOR_STEPS)).sum(axis=1)
+        progress: Floats = (self.fired * steps / (steps + _HALF_LEARNED_STEPS)).sum(axis=1)
         return progress
 
     def learn(self, levels: Floats, deviations: Floats, weights: Floats) -> None:
         """Each argument has a row for every look, and a column for every pool."""
-        fired = _fire(levels) * weights[:, :, None]
+        fired = _fire(np.maximum(levels, 0.0)) * weights[:, :, None]
         looks, pools, rules = fired.nonzero()
         point = _MIDDLE + _position(deviations[looks, pools])
         below = point.astype(np.int64)

@@ -9,22 +9,24 @@ from msgspec import Struct
 
 from dra_daemon.arrays import Counts, Flags, Floats
 from dra_daemon.policies.dra.cpu_queues import STEP_S, Reading
-from dra_daemon.policies.fuzzy import firing, triangles
+from dra_daemon.policies.fuzzy import triangles
 
-PRIOR_JOB_S = 0.1
+PRIOR_JOB_S = 0.04
+"""On the short side: too long a guess turns every small queue into a large backlog."""
 SHORTEST_JOB_S, LONGEST_JOB_S = 0.002, 30.0
 MOST_JOB_EVIDENCE = 250.0
 LEAST_NOISE = 0.04
-_PRIOR_NOISE = 1.0
+_PRIOR_NOISE = 0.7
 _NOISE_MEMORY_LOOKS = 80
 
-# The share of a surprise that lasts, by its size (far below to far above) and by whether it
-# continues a trend.
-_PRIOR_LASTING = np.array([0.7, 0.15, 0.05, 0.04, 0.05, 0.15, 0.7]) + np.array([[0.0], [0.17]])
-TRENDS, SIZES = _PRIOR_LASTING.shape
-_PRIOR_EVIDENCE = 13.0
+_SURE_OF_JOB = 20.0
+
+# One rule for each size of surprise, from far below to far above, says what share of it lasts.
+_PRIOR_LASTING = np.array([0.9, 0.3, 0.09, 0.02, 0.09, 0.3, 0.9])
+SIZES = len(_PRIOR_LASTING)
+_PRIOR_EVIDENCE = 7.0
 MOST_EVIDENCE = 1300.0
-_LEAST_LASTING = 0.02
+_LEAST_LASTING = 0.015
 
 
 class Step(Struct, frozen=True):
@@ -36,8 +38,7 @@ class Step(Struct, frozen=True):
     deviation: Floats
     """`surprise` over one step, in units of `scale(expected)`."""
     size: Floats
-    trend: Floats
-    """Positions among the categories of the rules."""
+    """Its place among the rules, the middle one being 0."""
     span_s: Floats
     guessed: Flags
     unmeasured: Flags
@@ -45,7 +46,7 @@ class Step(Struct, frozen=True):
 
 def scale(level: Floats) -> Floats:
     """Random arrivals vary with the root of their rate."""
-    return np.sqrt(np.maximum(level, 0.0) + 1.0)
+    return np.sqrt(level + 1.0)
 
 
 class Demand:
@@ -58,13 +59,14 @@ class Demand:
         self.job_s = np.full(pools, PRIOR_JOB_S)
         self.job_evidence = np.zeros(pools)
         self.noise = np.full(pools, _PRIOR_NOISE)
-        self.evidence = np.zeros((pools, TRENDS, SIZES))
-        self.lasted = np.zeros((pools, TRENDS, SIZES))
+        self.evidence = np.zeros((pools, SIZES))
+        self.lasted = np.zeros((pools, SIZES))
         """Each rule's weighted sum of the shares that lasted."""
         self._most_level, self._learning = 4.0 * units, learning
         # The level is use + job_s × growth. Kept apart, they stay right when job_s changes.
         self._use, self._growth = np.zeros(pools), np.zeros(pools)
         self._queue, self._drift = np.zeros(pools), np.zeros(pools)
+        self._spread = scale(self.level)
         self._looks = 0
         self._was_short = self._any_hidden = False
         self._cells = np.arange(pools * SIZES, dtype=np.float64)
@@ -73,14 +75,14 @@ class Demand:
 
     def follow(self, now: Reading, held: Counts, elapsed_s: float, unknown: Flags) -> Step:
         if not self._looks:
-            self._use = self.level = now.busy
+            self._use, self._spread = now.busy, scale(now.busy)
         self._looks += 1
         is_short = elapsed_s < 2.5 * STEP_S
         growth = (now.queue - self._queue) / now.span_s
         hiding = bool(np.count_nonzero(now.hiding))
         obscured = now.hiding | (self.hidden_s > 0.0) if hiding or self._any_hidden else None
-        spread = scale(self.level)
-        if self._learning and is_short and self._was_short and np.count_nonzero(self._queue):
+        spread = self._spread
+        if self._learning and is_short and self._was_short and self._wants_job_evidence():
             useless = now.standing | unknown
             useless = useless if obscured is None else useless | obscured
             self._learn_job(now, growth, held, spread, (self._queue > 0.0) > useless)
@@ -95,23 +97,31 @@ class Demand:
             growth[obscured] = 0.0
         self._queue, self._was_short, self._any_hidden = now.queue, is_short, hiding
 
-        steps = now.span_s / STEP_S
-        deviation = surprise * np.sqrt(steps) / spread
+        deviation = surprise / spread
+        steps = now.span_s / STEP_S if abs(elapsed_s - STEP_S) > 0.1 * STEP_S else None
+        if steps is not None:
+            deviation *= np.sqrt(steps)
+        # A surprise counts for more when those before it went the same way.
         score = deviation / self.noise
-        size = np.minimum(np.maximum(4.0 * score / (7.0 + np.abs(score)), -3.0), 3.0)
-        trend = np.minimum(np.maximum(np.sign(score) * self._drift, 0.0), 1.0)
-        self._drift += 0.27 * (np.minimum(np.maximum(score, -4.0), 4.0) / 0.7 - self._drift)
+        run = score + self._drift
+        self._drift = 0.73 * self._drift + 0.8 * _within(score, 4.0)
+        size = _within(run / (1.75 + 0.25 * np.abs(run)), SIZES // 2)
         # Triangular categories make the rulebase an interpolation between its rules.
-        cell = self._middles + size
-        lasting = np.interp(cell, self._cells, self._lasting)
-        lasting += trend * np.interp(cell, self._cells, self._lasting_in_trend)
-        lasting *= steps / (lasting * (steps - 1.0) + 1.0)
+        lasting = np.interp(self._middles + size, self._cells, self._lasting)
+        if steps is not None:
+            lasting *= steps / (lasting * (steps - 1.0) + 1.0)
 
         level = np.minimum(expected + lasting * surprise, self._most_level)
         self._growth += lasting * (growth - self._growth)
         self._use = level - self.job_s * self._growth
         self.level = np.maximum(level, 0.0)
-        return Step(expected, surprise, deviation, size, trend, now.span_s, guessed, unknown)
+        self._spread = scale(self.level)
+        return Step(expected, surprise, deviation, size, now.span_s, guessed, unknown)
+
+    def _wants_job_evidence(self) -> bool:
+        """Once job lengths are known, one look in four is enough to follow them."""
+        queue = self._queue * (self.job_evidence < _SURE_OF_JOB) if self._looks % 4 else self._queue
+        return bool(np.count_nonzero(queue))
 
     def _learn_job(
         self, now: Reading, growth: Floats, held: Counts, spread: Floats, rows: Flags
@@ -125,11 +135,10 @@ class Demand:
         offered = expected + self.job_s * self._queue / now.span_s
         extra = (np.minimum(offered, held) - self._use) * rows
         noise = self.noise * spread + 0.1
-        weight = extra / (extra * extra + 10.0 * noise * noise)
+        weight = extra / (extra * extra + 5.0 * noise * noise)
         self.job_evidence = np.minimum(self.job_evidence + weight * extra, MOST_JOB_EVIDENCE)
         # A change of load must not pass for evidence.
-        bound = np.abs(extra) + 4.0 * noise
-        error = weight * np.minimum(np.maximum(surprise, -bound), bound)
+        error = weight * _within(surprise, np.abs(extra) + 4.0 * noise)
         job_s = self.job_s * np.exp(0.7 * np.tanh(error / (0.7 * self.job_evidence + 0.28)))
         self.job_s = np.minimum(np.maximum(job_s, SHORTEST_JOB_S), LONGEST_JOB_S)
 
@@ -163,14 +172,12 @@ class Demand:
         lasted = (arrivals[1:-1] + arrivals[2:]) / 2 - steps.expected[:-2]
         surprise = steps.surprise[:-2]
         usable = known[:-2] & known[2:] & (steps.span_s[:-2] < 2.5 * STEP_S)
-        weight = np.minimum((steps.deviation[:-2] / noise) ** 2, 4.0) * usable
+        weight = np.minimum((steps.deviation[:-2] / noise) ** 2, 2.0) * usable
         share = weight * lasted * surprise / (surprise * surprise + 1e-12)
-        share = np.minimum(np.maximum(share, -weight - 3.0), 2.0 * weight + 3.0)
-        fired = firing(
-            [triangles(steps.trend[:-2], TRENDS), triangles(steps.size[:-2] + SIZES // 2, SIZES)]
-        )
-        self.evidence += np.einsum("tp,tpr->pr", weight, fired).reshape(self.evidence.shape)
-        self.lasted += np.einsum("tp,tpr->pr", share, fired).reshape(self.lasted.shape)
+        share = _within(share, 2.0 * weight + 8.0)
+        fired = triangles(steps.size[:-2] + SIZES // 2, SIZES)
+        self.evidence += np.einsum("tp,tpr->pr", weight, fired)
+        self.lasted += np.einsum("tp,tpr->pr", share, fired)
         kept = MOST_EVIDENCE / np.maximum(self.evidence, MOST_EVIDENCE)
         self.evidence *= kept
         self.lasted *= kept
@@ -181,6 +188,9 @@ class Demand:
         lasting = (self.lasted + _PRIOR_EVIDENCE * _PRIOR_LASTING) / (
             self.evidence + _PRIOR_EVIDENCE
         )
-        lasting = np.minimum(np.maximum(lasting, _LEAST_LASTING), 1.0)
-        self._lasting = lasting[:, 0].ravel()
-        self._lasting_in_trend = (lasting[:, 1] - lasting[:, 0]).ravel()
+        self._lasting = np.minimum(np.maximum(lasting, _LEAST_LASTING), 1.0).ravel()
+
+
+def _within(values: Floats, bound: Floats | float) -> Floats:
+    """Several times quicker than `np.clip` on short arrays."""
+    return np.minimum(np.maximum(values, -bound), bound)

@@ -8,10 +8,10 @@ from msgspec import Meta, Struct
 
 from dra_daemon.policies.dra import cpu_curves, cpu_demand
 from dra_daemon.policies.dra.cpu_curves import LEVELS, POINTS, Curves
-from dra_daemon.policies.dra.cpu_demand import SIZES, TRENDS, Demand
+from dra_daemon.policies.dra.cpu_demand import SIZES, Demand
 from dra_daemon.policies.interface import Model
 
-_RULES = Meta(min_length=TRENDS * SIZES, max_length=TRENDS * SIZES)
+_RULES = Meta(min_length=SIZES, max_length=SIZES)
 _Count = Annotated[float, Meta(ge=0, le=2 * cpu_curves.MEMORY_STEPS)]
 _Curve = Annotated[list[_Count], Meta(min_length=POINTS, max_length=POINTS)]
 
@@ -34,8 +34,8 @@ def export_model(row: int, demand: Demand, curves: Curves) -> Model:
             float(demand.job_s[row]),
             float(demand.job_evidence[row]),
             float(demand.noise[row]),
-            demand.evidence[row].ravel().round(3).tolist(),
-            demand.lasted[row].ravel().round(3).tolist(),
+            demand.evidence[row].round(3).tolist(),
+            demand.lasted[row].round(3).tolist(),
             [counts.round(3).tolist() if counts.any() else None for counts in curves.counts[row]],
         )
     )
@@ -46,7 +46,7 @@ def import_model(row: int, model: Model, demand: Demand, curves: Curves) -> None
     stored = msgspec.convert(model, _Stored)
     demand.job_s[row], demand.job_evidence[row] = stored.job_s, stored.job_evidence
     demand.noise[row] = stored.noise
-    demand.evidence[row].flat, demand.lasted[row].flat = stored.evidence, stored.lasted
+    demand.evidence[row], demand.lasted[row] = stored.evidence, stored.lasted
     demand.refresh()
     curves.counts[row] = [counts or [0.0] * POINTS for counts in stored.curves]
     curves.refresh(np.arange(row * len(LEVELS), (row + 1) * len(LEVELS)))

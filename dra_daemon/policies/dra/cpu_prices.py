@@ -9,13 +9,15 @@ from msgspec import Struct
 
 from dra_daemon.arrays import Floats
 from dra_daemon.policies.dra.cpu_demand import Demand, scale
-from dra_daemon.policies.dra.cpu_queues import STEP_S, Queues, Reading
-from dra_daemon.policies.interface import Observation
+from dra_daemon.policies.dra.cpu_queues import STEP_S, Reading
+from dra_daemon.policies.interface import Market
 
 _LONGEST_DRAIN_S = 3.0
 _LEAST_SLACK = 0.15
 """Of the host. Backlogs are priced as if an overload will ease at least this far."""
-_HIDDEN_GROWTH = 0.1
+_CONGESTION = 3.0
+"""Random arrivals make backlogs last about this many times longer than steady ones would."""
+_HIDDEN_GROWTH = 0.05
 """Of the host. A queue that stays out of sight is presumed to be growing."""
 
 
@@ -29,59 +31,61 @@ class Prices(Struct, frozen=True):
     """By having a CPU in place after the next step. It could be moved then, for a known cost."""
 
 
-def prices(
-    seen: Observation,
-    now: Reading,
-    queues: Queues,
-    demand: Demand,
-    level: Floats,
-    going_rate: float,
-) -> Prices:
-    """`level` is demand's own, or that of a burst that is due."""
-    cpu = seen.cpu
-    units = max(int(np.add.reduce(cpu.held)), 1)
-    urgency = seen.weights / demand.job_s + 1e-9
-    # Draining faster takes more moves, and slower more waiting. The two balance at this time.
-    drain_s = np.sqrt(9.0 * cpu.transfer_cost / urgency)
-    per_s = urgency * (1.7 * STEP_S) + np.minimum(
-        2.36 * urgency * drain_s, (5.5 / STEP_S) * cpu.transfer_cost
-    )
-    drain_s = np.minimum(np.maximum(drain_s, STEP_S), _LONGEST_DRAIN_S)
-    need = level + demand.backlog_s / drain_s
-    horizon_s, most_saved = drain_s + 0.6, 1.25 * cpu.transfer_cost
-    backlog_s, load = demand.backlog_s, np.minimum(demand.level, cpu.maximum)
-    if np.count_nonzero(now.hiding):
-        need += 2.0 * demand.hidden_s * scale(level)
-        backlog_s = backlog_s + demand.hidden_s * (_HIDDEN_GROWTH * units)
-    if np.count_nonzero(now.standing):
-        # Each CPU ends the wait of one thread, and will for about as long again as it has.
-        per_s = np.where(now.standing, seen.weights, per_s)
-        need = np.where(now.standing, queues.tasks, need)
-        horizon_s = np.where(now.standing, queues.steady_s, horizon_s)
-        most_saved = np.where(now.standing, 3.0 * cpu.transfer_cost, most_saved)
-        backlog_s, load = backlog_s * ~now.standing, load * ~now.standing
-    if np.count_nonzero(backlog_s):
-        at_maximum = cpu.held >= cpu.maximum
-        if np.count_nonzero(at_maximum):
-            # CPUs that others save cannot reach this backlog, so it raises only its own price.
-            per_s += at_maximum * urgency * backlog_s * (3.3 / (_LEAST_SLACK * units))
-            backlog_s = backlog_s * ~at_maximum
-        per_s += 3.3 * _congestion(urgency, backlog_s, load, units)
-    # Work put off must be done later, on a CPU that then costs the going rate.
-    return Prices(per_s + 0.48 * going_rate, need, horizon_s, most_saved + 1e-12)
+class Pricing:
+    """The parts that depend only on weights, transfer costs and job lengths.
 
-
-def _congestion(urgency: Floats, backlog_s: Floats, load: Floats, units: int) -> Floats:
-    """What a second more of each pool's work costs, if backlogs drain in order of urgency.
-
-    It waits at its own urgency until its pool is clear, and then delays each less urgent pool.
-    So a starved pool's price rises until it outbids spare CPUs, but never more urgent work.
+    The form of each term follows from the queue. Its factor was fitted on development scenarios.
     """
-    order = (-urgency).argsort(kind="stable")
-    slack = np.maximum(units - np.add.accumulate(load[order]), _LEAST_SLACK * units)
-    clear_in_s = np.add.accumulate(backlog_s[order]) / slack
-    above_next = urgency[order]
-    above_next[:-1] -= above_next[1:]
-    congestion = np.empty(len(order))
-    congestion[order[::-1]] = np.add.accumulate((above_next * clear_in_s)[::-1])
-    return congestion
+
+    def __init__(self, weights: Floats, transfer_cost: Floats, job_s: Floats) -> None:
+        self._weights, self._transfer_cost = weights, transfer_cost + 1e-12
+        self._urgency = urgency = weights / job_s + 1e-9
+        # Draining faster takes more moves, and slower more waiting. The two balance at this time.
+        drain_s = np.sqrt(9.0 * transfer_cost / urgency)
+        # Work left over waits out this step, and then costs the moves that clear it.
+        clearing = np.minimum(2.8 * urgency * drain_s, (3.6 / STEP_S) * transfer_cost)
+        self._shortage = urgency * (2.0 * STEP_S) + clearing
+        self._drain_s = np.minimum(np.maximum(drain_s, STEP_S), _LONGEST_DRAIN_S)
+        self._horizon_s, self._most_saved = self._drain_s + 0.6, 1.25 * self._transfer_cost
+        self._order = (-urgency).argsort(kind="stable")
+        self._rank_from_last = self._order[::-1].argsort()
+        self._above_next = _CONGESTION * urgency[self._order]
+        self._above_next[:-1] -= self._above_next[1:]
+
+    def prices(
+        self, cpu: Market, now: Reading, demand: Demand, level: Floats, going_rate: float
+    ) -> Prices:
+        """`level` is demand's own, or that of a burst that is due."""
+        units = max(sum(cpu.held.tolist()), 1)
+        per_s, horizon_s, most_saved = self._shortage, self._horizon_s, self._most_saved
+        backlog_s, load = demand.backlog_s, np.minimum(demand.level, cpu.maximum)
+        need = level + backlog_s / self._drain_s
+        if np.count_nonzero(now.hiding):
+            need += 2.0 * demand.hidden_s * scale(level)
+            backlog_s = backlog_s + demand.hidden_s * (_HIDDEN_GROWTH * units)
+        if np.count_nonzero(now.standing):
+            # Each CPU ends the wait of one thread, and will for about as long again as it has.
+            per_s = np.where(now.standing, self._weights, per_s)
+            need = np.where(now.standing, now.busy + now.queue, need)
+            horizon_s = np.where(now.standing, now.steady_s, horizon_s)
+            most_saved = np.where(now.standing, 3.0 * self._transfer_cost, most_saved)
+            backlog_s, load = backlog_s * ~now.standing, load * ~now.standing
+        if np.count_nonzero(backlog_s):
+            at_maximum = cpu.held >= cpu.maximum
+            if np.count_nonzero(at_maximum):
+                # CPUs that others save cannot reach this backlog, so it raises only its own price.
+                own = self._urgency * backlog_s * (_CONGESTION / (_LEAST_SLACK * units))
+                per_s, backlog_s = per_s + own * at_maximum, backlog_s * ~at_maximum
+            per_s = per_s + self._congestion(backlog_s, load, units)
+        # Work put off must be done later, on a CPU that then costs the going rate.
+        return Prices(per_s + 0.48 * going_rate, need, horizon_s, most_saved)
+
+    def _congestion(self, backlog_s: Floats, load: Floats, units: float) -> Floats:
+        """What a second more of each pool's work costs, if backlogs drain in order of urgency.
+
+        It waits at its own urgency until its pool is clear, then delays each less urgent pool.
+        So a starved pool's price rises until it outbids spare CPUs, but never more urgent work.
+        """
+        slack = np.maximum(units - np.add.accumulate(load[self._order]), _LEAST_SLACK * units)
+        clear_in_s = np.add.accumulate(backlog_s[self._order]) / slack
+        return np.add.accumulate((self._above_next * clear_in_s)[::-1])[self._rank_from_last]
