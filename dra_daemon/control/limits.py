@@ -40,12 +40,8 @@ class MemoryBounds(Struct, frozen=True):
     block_bytes: int
     host_bytes: int
     reserve_bytes: int
-
-    @property
-    def blocks(self) -> int:
-        """The most that there can ever be to share out."""
-        shareable_bytes = max(self.host_bytes - self.reserve_bytes, self.block_bytes)
-        return shareable_bytes // self.block_bytes if self.managed.any() else 0
+    blocks: int
+    """The most that there can ever be to share out; 0 if no pool's memory is managed."""
 
 
 class Limits(Struct, frozen=True):
@@ -179,14 +175,17 @@ def _memory_bounds(config: Config, host: Host, pools: list[Pool], pins: list[Pin
     managed = np.array([pool.memory is not None for pool in pools], dtype=bool)
     blocks = max(_LEAST_BLOCKS, _LEAST_BLOCKS_PER_POOL * int(managed.sum()))
     scaled_block_bytes = 1 << (max(host.memory_bytes // blocks, MIB).bit_length() - 1)
+    block_bytes = int(config.memory_block or scaled_block_bytes)
+    reserve_bytes = int(config.reserve.memory.of(host.memory_bytes))
     return MemoryBounds(
         managed,
         np.array([least for least, _ in ranges], dtype=float),
         np.array([most for _, most in ranges], dtype=float),
         _costs([pool.transfer_cost.memory for pool in pools], config.transfer_cost.memory),
-        int(config.memory_block or scaled_block_bytes),
+        block_bytes,
         host.memory_bytes,
-        int(config.reserve.memory.of(host.memory_bytes)),
+        reserve_bytes,
+        max((host.memory_bytes - reserve_bytes) // block_bytes, 1) if managed.any() else 0,
     )
 
 
