@@ -129,7 +129,8 @@ def main(days: float) -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed dra is compiled.
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
-        time_commands(write_policy(root / "commands", 32, 3600, 60, speed=1))
+        # A paced simulation answers only between steps, so keep the steps short.
+        time_commands(write_policy(root / "commands", 32, 7200, 60, speed=50))
         for pools in (3, 32):
             config = write_policy(root / f"looks-{pools}", pools, 7200, 60)
             print(f"observers, {pools} pools:", time_observers(config, 7200))

@@ -11,9 +11,12 @@ from dra_daemon.errors import DraError
 @click.command()
 @click.argument("pool", required=False, shell_complete=complete_pool)
 @click.option("--at", metavar="TIME", help="A past moment, such as 03:07 or '2026-05-04 03:07'.")
+@click.option("--rules", "all_rules", is_flag=True, help="List every rule, fired or not.")
 @config_option
 @json_option
-def explain(pool: str | None, at: str | None, config_path: Path, as_json: bool) -> None:
+def explain(
+    pool: str | None, at: str | None, all_rules: bool, config_path: Path, as_json: bool
+) -> None:
     """Show what a unit is worth to each pool, and why units moved or stayed."""
     import msgspec
 
@@ -46,4 +49,4 @@ def explain(pool: str | None, at: str | None, config_path: Path, as_json: bool) 
         reasons = {one.resource: [*verdicts(explanation, one, pool)] for one in explanation.markets}
         print_json(msgspec.to_builtins(explanation) | {"verdicts": reasons})
     else:
-        click.echo(render(explanation, pool))
+        click.echo(render(explanation, pool, all_rules))

@@ -12,7 +12,7 @@ _CURVE_REACH = 4
 _BAR_WIDTH = 30
 
 
-def render(explanation: Explanation, pool: str | None) -> str:
+def render(explanation: Explanation, pool: str | None, all_rules: bool) -> str:
     moment = format_clock(explanation.time_s, with_date=True)
     blocks = [paragraph("", f"At {moment}: {explanation.mode}, policy {explanation.policy}")]
     for market in explanation.markets:
@@ -22,7 +22,11 @@ def render(explanation: Explanation, pool: str | None) -> str:
         reasons = [*verdicts(explanation, market, pool)]
         reasons += [f"{worth.pool}: {worth.note}" for worth in own or market.pools if worth.note]
         blocks.append([line for reason in reasons for line in paragraph("", reason)])
-        blocks += [_rules(own[0]), _curve(market, own[0])] if own else [_top_rules(market)]
+        if own or all_rules:
+            blocks += [_rules(worth, all_rules) for worth in own or market.pools]
+        else:
+            blocks.append(_top_rules(market))
+        blocks += [_curve(market, worth) for worth in own]
     moves = event_lines(explanation.moves, explanation.time_s)
     blocks.append([heading_line("Last moves"), *moves] if moves else ["No recent moves."])
     return sections(*blocks)
@@ -57,13 +61,13 @@ def _top_rules(market: MarketReport) -> list[str]:
     return table(("Pool", ">Strength", "Strongest rule"), rows)
 
 
-def _rules(worth: Worth) -> list[str]:
+def _rules(worth: Worth, all_rules: bool) -> list[str]:
+    fired = [rule for rule in worth.rules[:_MOST_RULES] if rule.strength >= _WEAKEST_RULE]
     rows = [
         (percent(rule.strength), f"{rule.output:.2f}", rule.condition)
-        for rule in worth.rules[:_MOST_RULES]
-        if rule.strength >= _WEAKEST_RULE
+        for rule in (worth.rules if all_rules else fired)
     ]
-    return table((">Strength", ">Output", f"Rules that fired for {worth.pool}"), rows)
+    return table((">Strength", ">Output", f"Rules for {worth.pool}"), rows)
 
 
 def _curve(market: MarketReport, worth: Worth) -> list[str]:

@@ -291,8 +291,6 @@ class Daemon:
         fields = {"version": __version__, "mode": status.mode, "backend": launch.backend}
         fields |= {"policy": status.policy, "digest": self._file.digest}
         self._log(Event("started", message, fields))
-        for lack in filter(None, (host.observe_only, *host.lacks)):
-            self._log(Event("host_lacks", lack, level="warning"), limited=False)
 
     def _let_go(self, keep_cpus: bool) -> bool:
         try:

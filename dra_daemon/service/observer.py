@@ -33,6 +33,7 @@ class Observer:
         self._recorder = Recorder(state_dir, saver, self.explanation) if state_dir else None
         self._recording: Recorder | None = None
         self._described: tuple[object, object, object] = (None, None, None)
+        self._lacks: list[str] = []
         self._line = ""
         self._line_due_s = -math.inf
         self._line_stale = True
@@ -88,6 +89,13 @@ class Observer:
         loop = self._loop
         self._described = (loop.host, loop.config, loop.overrides)
         self._line_stale, self._line_due_s = True, -math.inf
+        known, self._lacks = (
+            self._lacks,
+            [*filter(None, (loop.host.observe_only, *loop.host.lacks))],
+        )
+        for lack in self._lacks:
+            if lack not in known:
+                self._log(Event("host_lacks", lack, level="warning"), limited=False)
         if look.pools != self.tally.pools:
             self.tally = Tally(look.pools, self.tally)
             self._last_moves = {

@@ -110,6 +110,17 @@ def test_status_and_explain_show_the_daemon_and_its_past(site):
         assert "numpy" not in imports
 
 
+def test_explain_can_list_every_rule(site):
+    site.write(policy="frl")
+    site.start()
+    rules = json.loads(site.dra("explain", "web", "--json"))["markets"][0]["pools"][0]["rules"]
+    listed, fired = site.dra("explain", "web", "--rules"), site.dra("explain", "web")
+    assert len(rules) == 9
+    assert all(rule["condition"] in listed for rule in rules)
+    assert rules[0]["condition"] in fired
+    assert rules[-1]["condition"] not in fired
+
+
 def test_slow_huge_and_malformed_clients_hold_up_nobody(site):
     site.start()
     with ExitStack() as silent:

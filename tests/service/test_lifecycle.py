@@ -142,6 +142,16 @@ def test_reload_applies_a_good_policy_and_keeps_the_old_one_otherwise(site):
     assert not daemon.events("reporting_failed")
 
 
+def test_each_lack_of_the_host_is_logged_once(site):
+    (site.folder / "lacks-psi").touch()
+    daemon = site.start()
+    (site.folder / "lacks-swap").touch()
+    site.dra("reload")
+    assert "lacks-swap" in site.dra("status")
+    daemon.stop()
+    assert [one["message"] for one in daemon.events("host_lacks")] == ["lacks-psi", "lacks-swap"]
+
+
 def test_a_policy_beyond_the_host_changes_nothing(site):
     site.write(pools=POOLS | {"web": {"cpus": {"min": 99}}})
     daemon = site.spawn()

@@ -1,9 +1,11 @@
 """A simulated host that keeps an undo record, as real backends do, for `backend: recorded`.
 
-It takes orders from files beside its state folder: `crash`, `hang` and `fail-restore`.
+It takes orders from files beside its state folder: `crash`, `hang`, `fail-restore`, `lacks-*`.
 """
 
 import time
+
+from msgspec.structs import replace
 
 from dra_daemon.backends.undo import Original, UndoRecord
 from dra_daemon.errors import DraError
@@ -22,7 +24,8 @@ class RecordedBackend(SimulatedBackend):
             self._undo.remember(Original("web", resource, {}) for resource in ("cpu", "memory"))
         else:
             self.restore()
-        return super().attach(config)
+        lacks = tuple(path.name for path in self._orders.glob("lacks-*"))
+        return replace(super().attach(config), lacks=lacks)
 
     def sample(self):
         if (self._orders / "crash").exists():
