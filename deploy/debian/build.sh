@@ -29,12 +29,12 @@ dpkg-deb -x "$work"/python3-systemd_*.deb "$work/systemd"
 cp -r "$work/systemd/usr/lib/python3/dist-packages/systemd" "$libraries"
 cp "$work/systemd/usr/share/doc/python3-systemd/copyright" "$libraries/systemd"
 
-# Nothing here runs, and these are half of the files.
+# dra uses none of these.
 find "$venv/bin" -type f -delete
 find "$libraries" -type d \( -name tests -o -name test -o -name sample_data -o -name include \) \
     -prune -exec rm -r {} +
 find "$libraries" \( -name '*.pyi' -o -name '*.c' -o -name '*.a' -o -name direct_url.json \) -delete
-rm -rf "$venv/share"
+rm -rf "$venv/share" "$libraries"/numpy/f2py
 "$venv/bin/python" -I -m compileall -q --invalidation-mode unchecked-hash \
     -s "$root" -p / "$libraries"
 

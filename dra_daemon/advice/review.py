@@ -15,7 +15,6 @@ from dra_daemon.advice.tree import pool_folders, unlisted
 from dra_daemon.backends.interface import Host
 from dra_daemon.backends.linux.files import Roots
 from dra_daemon.backends.registry import backend_name, open_backend
-from dra_daemon.config.rules import check_limit_order
 from dra_daemon.config.schema import Config
 from dra_daemon.control.limits import check_limits
 
@@ -39,7 +38,6 @@ def review(config: Config) -> Review:
 
 
 def review_host(config: Config, backend: str, host: Host, roots: Roots) -> Review:
-    check_limit_order(config, len(host.cpus), host.memory_bytes)
     check_limits(config, host)
     room = measure_room(config, host)
     findings = [*_reported(config, host), *room_findings(room)]

@@ -20,6 +20,10 @@ def check_rules(config: Config) -> None:
         require_targets(config)
     check_targets(config)
     _check_percentages(config)
+    for name in config.frl.rules:
+        if name not in (*config.pools, OTHER):
+            problem = f"there is no such pool. {suggest(name, config.pools)}"
+            raise PolicyKeyError(("frl", "rules", name), problem)
     if config.timezone:
         _check_timezone(config.timezone)
 

@@ -113,6 +113,7 @@ MISTAKES = [
     (WEB + "    cpus: {min: 60%}\nreserve: {cpus: 50%}", 4, "pools.web.cpus.min", "110%"),
     (WEB + "    backlog: {url: 'file:///x', metric: m}", 4, "pools.web.backlog.url", "http://"),
     (WEB + "interval: 0s", 4, "interval", "at least 10ms"),
+    (WEB + f"frl: {{rules: {{wbe: {[0] * 9}}}}}", 4, "frl.rules.wbe", "Did you mean 'web'?"),
     (WEB + "interval: 1 lightyear", 4, "interval", "not a duration"),
     (WEB + "dry_run: ture", 4, "dry_run", "true nor false"),
     (WEB + "reserve: {cpu_ids: 0-3,8}", 4, "reserve.8", "needs quotes"),
