@@ -62,6 +62,8 @@ def exchange_nearby(worth: Floats, market: Market) -> Counts:
     # Negated, so that the best bids sort first, as the best asks do.
     bids = np.where(may_buy, cost - worth[:, reach:], np.inf).ravel()
     asks = np.where(may_sell, cost + worth[:, :reach], np.inf).ravel()
+    if bids[bids.argmin()] + asks[asks.argmin()] >= 0.0:
+        return np.zeros(pools, np.int64)
     buyers, sellers = bids.argsort(kind="stable"), asks.argsort(kind="stable")
     trades = np.count_nonzero(bids[buyers] + asks[sellers] < 0.0)
     bought = np.bincount(buyers[:trades] // reach, minlength=pools)

@@ -27,11 +27,11 @@ from dra_daemon.policies.interface import (
     Valuation,
 )
 
-_ALERT_S = 2.0
+_ALERT_S = 3.0
 """Looks stay quick for this long after the last sign that a move could help."""
 _UNCHANGED_TASKS = 0.2
 _REVALUE_AFTER_S = 10.0
-_LESSON_LOOKS, _LESSON_S = 20, 30.0
+_LESSON_LOOKS, _LESSON_S = 30, 30.0
 _GOING_RATE_MEMORY_S = 2.5
 _NEEDED_FROM = 0.5
 """A unit counts as needed once half of it would be used."""
@@ -52,7 +52,7 @@ class CpuTrader:
         self._pricing: tuple[bytes, Pricing] | None = None
         self._going_rate = 0.0
         """What a CPU has lately been worth at the margin, per second."""
-        self._alert_until_s = math.inf
+        self._alert_until_s = -math.inf
         self._last: tuple[Observation, Reading, Prices] | None = None
 
     def propose(self, seen: Observation) -> Proposal | None:
@@ -70,7 +70,7 @@ class CpuTrader:
         if np.count_nonzero(unknown):
             busy = np.where(unknown, np.minimum(demand.level, 0.99 * cpu.held), busy)
             waiting = np.where(unknown, 0.0, waiting)
-        now = self._queues.read(seen, busy, waiting)
+        now = self._queues.read(seen, busy, waiting, demand.job_s)
         step = demand.follow(now, cpu.held, seen.elapsed_s, unknown)
         if self._setup.learning and self._last:
             self._learn(time_s, max(time_s - self._last[0].time_s, 1e-3), step)
@@ -81,8 +81,7 @@ class CpuTrader:
         proposal = self._trade(priced, cpu, now, seen.elapsed_s)
 
         if (
-            self._last is None
-            or burst_is_due
+            burst_is_due
             or proposal.counts is not cpu.held
             or np.count_nonzero(now.pressed & (cpu.held < cpu.maximum))
         ):
@@ -192,7 +191,7 @@ class CpuTrader:
                 curve=tuple(rates[row, :-1].tolist()),
                 rules=self._fired_rules(row, held, priced),
                 progress=float(progress[row]),
-                note=self._note(row, now),
+                note=self._note(row, seen.cpu, now),
             )
             for row, (pool, held) in enumerate(zip(self._setup.pools, seen.cpu.held, strict=True))
             if seen.cpu.maximum[row]
@@ -209,9 +208,9 @@ class CpuTrader:
             if strength > 0
         )
 
-    def _note(self, row: int, now: Reading) -> str:
+    def _note(self, row: int, cpu: Market, now: Reading) -> str:
         ceiling, beat = self._queues.ceiling[row], self._rhythms[row].beat
-        if math.isfinite(ceiling):
+        if math.isfinite(ceiling) and cpu.waiting[row] > 0.1:
             return (
                 "waits while its CPUs are idle, so more would not help: "
                 "look for pinned threads, or a backlog that is not CPU-bound"

@@ -16,7 +16,7 @@ PRIOR_JOB_S = 0.04
 SHORTEST_JOB_S, LONGEST_JOB_S = 0.002, 30.0
 MOST_JOB_EVIDENCE = 250.0
 LEAST_NOISE = 0.04
-_PRIOR_NOISE = 0.7
+_PRIOR_NOISE = 0.85
 _NOISE_MEMORY_LOOKS = 80
 
 _SURE_OF_JOB = 20.0
@@ -135,11 +135,14 @@ class Demand:
         offered = expected + self.job_s * self._queue / now.span_s
         extra = (np.minimum(offered, held) - self._use) * rows
         noise = self.noise * spread + 0.1
-        weight = extra / (extra * extra + 5.0 * noise * noise)
-        self.job_evidence = np.minimum(self.job_evidence + weight * extra, MOST_JOB_EVIDENCE)
+        weight = extra / (extra * extra + 3.5 * noise * noise)
         # A change of load must not pass for evidence.
-        error = weight * _within(surprise, np.abs(extra) + 4.0 * noise)
-        job_s = self.job_s * np.exp(0.7 * np.tanh(error / (0.7 * self.job_evidence + 0.28)))
+        error = weight * _within(surprise, np.abs(extra) + 8.0 * noise)
+        # While the length is far too short, looks count for little, so that it keeps moving.
+        evidence = weight * extra
+        evidence -= np.minimum(np.maximum(error, 0.0), 0.85 * evidence)
+        self.job_evidence = np.minimum(self.job_evidence + evidence, MOST_JOB_EVIDENCE)
+        job_s = self.job_s * np.exp(0.7 * np.tanh(error / (0.7 * self.job_evidence + 0.14)))
         self.job_s = np.minimum(np.maximum(job_s, SHORTEST_JOB_S), LONGEST_JOB_S)
 
     def _track_hidden(

@@ -46,7 +46,7 @@ class Pricing:
         clearing = np.minimum(2.8 * urgency * drain_s, (3.6 / STEP_S) * transfer_cost)
         self._shortage = urgency * (2.0 * STEP_S) + clearing
         self._drain_s = np.minimum(np.maximum(drain_s, STEP_S), _LONGEST_DRAIN_S)
-        self._horizon_s, self._most_saved = self._drain_s + 0.6, 1.25 * self._transfer_cost
+        self._horizon_s, self._most_saved = self._drain_s + 1.3, 0.85 * self._transfer_cost
         self._order = (-urgency).argsort(kind="stable")
         self._rank_from_last = self._order[::-1].argsort()
         self._above_next = _CONGESTION * urgency[self._order]
