@@ -1,146 +1,111 @@
-"""What the service adds to the loop: time per look, memory, disk, and the commands' latency.
+"""The running daemon, for speed.py: its commands' latency, its footprint, and its history."""
 
-python benchmarks/service.py [--days 7]
-"""
-
-import io
+import json
 import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable
-from pathlib import Path
+from contextlib import contextmanager
 
-import click
 import numpy as np
 import psutil
-import yaml
+from simulator import DAY_S, DRA, POOLS, day_of_demand, seconds_to_run, write_scenario, write_trace
+from speed_look import generate
+from speed_rows import amount, show
 
-from dra_daemon.backends.registry import open_backend
-from dra_daemon.config.load import load
-from dra_daemon.control.look import Look
-from dra_daemon.service.claim import Claim
-from dra_daemon.service.daemon import Daemon, Launch
-from dra_daemon.service.history.reader import read_history
-from dra_daemon.service.logs import Log
 from dra_daemon.units import MIB
 
-DRA = [sys.executable, "-m", "dra_daemon"]
-DAY_S = 86400
+IMPORTS = "import click, msgspec, numpy, yaml; print(flush=True); input()"
 
 
-def write_policy(folder: Path, pools: int, duration_s: float, row_s: float, speed: int = 0) -> Path:
-    """Each pool's demand changes every `row_s`, and fits its four CPUs."""
-    folder.mkdir()
-    random = np.random.default_rng(0)
-    rows = (
-        f"{time_s:.0f},p{pool},{random.uniform(0.5, 2):.3f}\n"
-        for time_s in np.arange(0, duration_s + row_s, row_s)
-        for pool in range(pools)
+def median_ms(*command):
+    return statistics.median(seconds_to_run(*command) for _ in range(11)) * 1e3
+
+
+def resident_mib(process):
+    return process.memory_info().rss / MIB
+
+
+@contextmanager
+def daemon_on_tree(folder):
+    """`dra run` on 32 generated cgroups, once it has made its first split."""
+    tree, config = generate(folder, 32, 128)
+    command, variables = [*DRA, "run", "--config", config], os.environ | tree.environment
+    with psutil.Popen(command, stderr=subprocess.PIPE, env=variables) as daemon:
+        try:
+            assert any(b"split" in line for line in daemon.stderr), "dra did not start"
+            yield daemon, config
+        finally:
+            daemon.terminate()
+            daemon.communicate()
+
+
+def commands(folder):
+    reference = (
+        f"Python with click: {amount(median_ms(sys.executable, '-c', 'import click'), 'ms')}"
     )
-    (folder / "demand.csv").write_text("time,pool,cpu\n" + "".join(rows))
+    show("`dra --help`", median_ms(*DRA, "--help"), "ms", 150, reference)
+    with daemon_on_tree(folder) as (daemon, config):
+        for command, most_ms in (("status", 150), ("explain", None)):
+            took_ms = median_ms(*DRA, command, "--config", config)
+            show(f"`dra {command}`, 32 pools", took_ms, "ms", most_ms, reference)
+        used_mib = resident_mib(daemon)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with psutil.Popen([sys.executable, "-c", IMPORTS], **pipes) as bare:
+        bare.stdout.readline()
+        reference = f"its libraries: {amount(resident_mib(bare), 'MiB')}"
+        bare.communicate(b"\n")
+    show("Resident memory after those commands", used_mib, "MiB", 50, reference)
+
+
+def disk_mib(folder):
+    sizes = []
+    for path in folder.rglob("*"):
+        try:
+            sizes.append(path.stat().st_size)
+        except FileNotFoundError:  # Pruned or renamed just now.
+            continue
+    return sum(sizes) / MIB
+
+
+def week(folder):
+    """Looks are 10 s apart, to be quick. History is kept for a day, so that most is pruned."""
+    rng = np.random.default_rng(0)
+    rows = (
+        f"{hour * 3600},p{pool},{rng.uniform(0.2, 3):.2f}"
+        for hour in range(7 * 24 + 1)
+        for pool in range(3)
+    )
+    (folder / "demand.csv").write_text("\n".join(["time,pool,cpu", *rows]))
     policy = {
-        "backend": "simulated",
         "state_dir": "state",
         "runtime_dir": "run",
-        "reserve": {"cpus": 0},
-        "simulation": {"cpus": 4 * pools, "trace": "demand.csv", "speed": speed},
-        "pools": {f"p{pool}": {"weight": 1 + pool % 4} for pool in range(pools)},
+        "interval": "10s",
+        "history": {"keep": "24h"},
+        "simulation": {"cpus": 32, "trace": "demand.csv"},
+        "pools": {f"p{pool}": {"weight": 1 + pool} for pool in range(3)},
     }
-    (folder / "dra.yaml").write_text(yaml.safe_dump(policy))
-    return folder / "dra.yaml"
-
-
-class TimedDaemon(Daemon):
-    spent_s = 0.0
-
-    def _after_look(self, look: Look) -> None:
-        started_s = time.thread_time()
-        super()._after_look(look)
-        self.spent_s += time.thread_time() - started_s
-
-
-def time_observers(config: Path, duration_s: float) -> str:
-    state_dir = config.parent / "state"
-    state_dir.mkdir()
-    launch = Launch(config, "simulated", False, False, Claim(state_dir, None))
-    backend = open_backend("simulated", state_dir)
-    daemon = TimedDaemon(launch, load(config), backend, Log(io.StringIO()))
-    daemon.start()
-    loop_s, all_s = time.thread_time(), time.process_time()
-    daemon.run(duration_s)
-    loop_s, all_s = time.thread_time() - loop_s, time.process_time() - all_s
-    looks = daemon.status().service.looks
-    daemon.finish(crashed=False)
-    return (
-        f"{daemon.spent_s / looks * 1e6:.0f} µs a look on the loop's thread and "
-        f"{(all_s - loop_s) / looks * 1e6:.0f} µs off it, of {all_s / looks * 1e6:.0f} µs in all"
-    )
-
-
-def median_ms(work: Callable[[], object], runs: int = 15) -> str:
-    times_s = []
-    for _ in range(runs):
-        started_s = time.perf_counter()
-        work()
-        times_s.append(time.perf_counter() - started_s)
-    return f"{statistics.median(times_s) * 1e3:.0f} ms"
-
-
-def time_command(*command: str | Path) -> str:
-    return median_ms(lambda: subprocess.run(command, stdout=subprocess.DEVNULL, check=True))
-
-
-def disk_mib(config: Path) -> float:
-    return sum(path.stat().st_size for path in (config.parent / "state").rglob("*")) / MIB
-
-
-def time_commands(config: Path) -> None:
-    with psutil.Popen([*DRA, "run", "--config", config], stderr=subprocess.PIPE) as daemon:
-        daemon.stderr.readline()
-        time.sleep(2)
-        print("python -c pass:", time_command(sys.executable, "-c", "pass"))
-        print("dra --help:", time_command(*DRA, "--help"))
-        print("dra status, 32 pools:", time_command(*DRA, "status", "--config", config))
-        print("dra explain, 32 pools:", time_command(*DRA, "explain", "--config", config))
-        daemon.terminate()
-        daemon.communicate()
-
-
-def watch_footprint(config: Path) -> None:
-    """Resident memory here includes the simulator."""
-    readings = []
-    with psutil.Popen([*DRA, "run", "--config", config], stderr=subprocess.DEVNULL) as daemon:
-        time.sleep(3)
+    (folder / "dra.yaml").write_text(json.dumps(policy))
+    readings, command = [], [*DRA, "run", "--config", folder / "dra.yaml"]
+    with psutil.Popen(command, stderr=subprocess.DEVNULL) as daemon:
         while daemon.poll() is None:
-            readings.append((daemon.memory_info().rss / MIB, daemon.num_fds()))
-            time.sleep(0.5)
-    for quarter, part in enumerate(np.array_split(np.array(readings), 4), 1):
-        resident_mib, descriptors = np.median(part, axis=0)
-        print(f"32 pools, quarter {quarter}: {resident_mib:.1f} MiB, {descriptors:.0f} descriptors")
-    print(f"32 pools, state on disk: {disk_mib(config):.0f} MiB")
+            readings.append((resident_mib(daemon), daemon.num_fds(), disk_mib(folder / "state")))
+            time.sleep(0.2)
+    assert daemon.returncode == 0 and (folder / "state/models.json").exists()
+    _, early, _, late = (np.median(part, axis=0) for part in np.array_split(readings, 4))
+    measures = ("Resident memory", "MiB"), ("Descriptors", ""), ("State on disk", "MiB")
+    for (what, unit), before, after in zip(measures, early, late, strict=True):
+        reference = f"its second quarter: {amount(before, unit)}"
+        show(f"{what}, last quarter of a simulated week", after, unit, 1.03 * before, reference)
 
 
-@click.command()
-@click.option("--days", default=1.0, show_default=True, help="Simulated days to watch memory for.")
-def main(days: float) -> None:
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed dra is compiled.
-    with tempfile.TemporaryDirectory() as name:
-        root = Path(name)
-        # A paced simulation answers only between steps, so keep the steps short.
-        time_commands(write_policy(root / "commands", 32, 7200, 60, speed=50))
-        for pools in (3, 32):
-            config = write_policy(root / f"looks-{pools}", pools, 7200, 60)
-            print(f"observers, {pools} pools:", time_observers(config, 7200))
-        day = write_policy(root / "day", 8, DAY_S, 1)
-        time_observers(day, DAY_S)
-        reading = median_ms(lambda: read_history(day.parent / "state"), runs=3)
-        print(f"history, a day of 8 pools: {disk_mib(day):.0f} MiB, read in {reading}")
-        if days:
-            watch_footprint(write_policy(root / "footprint", 32, days * DAY_S, 3600))
-
-
-if __name__ == "__main__":
-    main()
+def replay(folder):
+    write_trace(folder, day_of_demand(), POOLS * DAY_S)
+    config, page = write_scenario(folder, 64, DAY_S), folder / "report.html"
+    recording_s = seconds_to_run(*DRA, "run", "--config", config)
+    replay_s = seconds_to_run(*DRA, "simulate", "--recorded", "--config", config, "--policy", "dra")
+    reference = f"recording it in simulation: {amount(recording_s, 's')}"
+    show(f"Replaying a recorded day of {POOLS} pools", replay_s, "s", 120, reference)
+    show("Its report", seconds_to_run(*DRA, "report", "--config", config, "-o", page), "s", 10)
+    show("The report's size", page.stat().st_size / 1e6, "MB", 5)

@@ -1,17 +1,18 @@
-"""Time `dra simulate` as users call it: reading long traces, and replaying a day."""
+"""`dra simulate` from start to exit, for speed.py."""
 
-import argparse
+import csv
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
+from speed_rows import amount, show
 
 from dra_daemon.arrays import Floats
 from dra_sim.suite.shapes import Shapes
 
+DRA = [sys.executable, "-m", "dra_daemon"]
 POOLS = 8
 DAY_S = 86400
 TENANTS = ((8, "20ms"), (4, "50ms"), (2, "200ms"), (1, "1s"))
@@ -36,41 +37,49 @@ def write_trace(folder: Path, demand: Floats, rows: int, dated: bool = False) ->
             file.writelines(f"{stamp},pool{pool},{cpu:.2f}\n" for pool, cpu in values)
 
 
-def seconds_to_simulate(folder: Path, cpus: int, duration_s: int) -> float:
-    lines = [f"simulation: {{cpus: {cpus}, trace: demand.csv, duration: {duration_s}s}}", "pools:"]
+def write_scenario(folder: Path, cpus: int, duration_s: int) -> Path:
+    lines = [f"simulation: {{cpus: {cpus}, trace: demand.csv, duration: {duration_s}s}}"]
+    lines += ["state_dir: state", "runtime_dir: run", "pools:"]
     for pool in range(POOLS):
         weight, job = TENANTS[pool % len(TENANTS)]
         lines.append(f"  pool{pool}: {{weight: {weight}, workload: {{job: {job}}}}}")
     scenario = folder / "scenario.yaml"
     scenario.write_text("\n".join(lines), encoding="utf-8")
-    command = [sys.executable, "-m", "dra_daemon", "simulate", str(scenario), "--policy", "dra"]
+    return scenario
+
+
+def seconds_to_run(*command: str | Path) -> float:
     began_s = time.perf_counter()
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr[-2000:]
     return time.perf_counter() - began_s
 
 
-def show(what: str, seconds: float, most_s: float) -> None:
-    verdict = "met" if seconds <= most_s else "MISSED"
-    print(f"{what:52}{seconds:7.1f} s   at most {most_s:3.0f} s: {verdict}", flush=True)
+def seconds_to_simulate(scenario: str | Path, policy: str = "dra") -> float:
+    return seconds_to_run(*DRA, "simulate", scenario, "--policy", policy)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=["reading", "replay"], help="default: both")
-    arguments, demand = parser.parse_args(), day_of_demand()
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        if arguments.part != "replay":
-            for millions, dated in ((1, False), (1, True), (10, False)):
-                write_trace(folder, demand, millions * 1_000_000, dated)
-                what = f"Start, and read {millions} million rows{' of dates' * dated}"
-                show(what, seconds_to_simulate(folder, 64, 1), 3 * millions)
-        if arguments.part != "reading":
-            write_trace(folder, demand, POOLS * DAY_S)
-            for cpus in (64, 44):
-                what = f"Replay a day of {POOLS} pools on {cpus} CPUs"
-                show(what, seconds_to_simulate(folder, cpus, DAY_S), 120)
+def paper(_folder: Path) -> None:
+    for policy in ("dra", "frl"):
+        show(
+            f"`dra simulate paper --policy {policy}`", seconds_to_simulate("paper", policy), "s", 25
+        )
 
 
-if __name__ == "__main__":
-    main()
+def reading(folder: Path) -> None:
+    demand = day_of_demand()
+    for millions, dated in ((1, False), (1, True), (10, False)):
+        write_trace(folder, demand, millions * 1_000_000, dated)
+        began_s = time.perf_counter()
+        with (folder / "demand.csv").open(encoding="utf-8") as file:
+            sum(float(row[2]) for row in csv.reader(file) if row[2] != "cpu")
+        reference = f"`csv`, summing a column: {amount(time.perf_counter() - began_s, 's')}"
+        what = f"Start, and read {millions} million rows{' of dates' * dated}"
+        show(what, seconds_to_simulate(write_scenario(folder, 64, 1)), "s", 3 * millions, reference)
+
+
+def tight(folder: Path) -> None:
+    """A simulation's time follows how often the policy looks and moves."""
+    write_trace(folder, day_of_demand(), POOLS * DAY_S)
+    took_s = seconds_to_simulate(write_scenario(folder, 44, DAY_S))
+    show(f"Replaying a day of {POOLS} pools from a trace, on a host 73% busy", took_s, "s", 120)
