@@ -30,7 +30,7 @@ class Headroom:
         self.rescues = rescues and not slots
         zeros = np.zeros(pools)
         self._unreclaimable = zeros + np.nan
-        self._growth_per_s = self._stall_bytes = self._stall_until_s = zeros
+        self._growth_per_s = self._stall_bytes = self._stall_until_s = self._stride_bytes = zeros
         self._at_rest: tuple[Floats, Floats] | None = None
         """The unreclaimable memory and the limits, when neither needed watching."""
         self.floor_bytes = zeros
@@ -83,7 +83,12 @@ class Headroom:
 
         self.stalled_lately = self._stall_until_s > sample.time_s
         after_stall = self._stall_bytes * self.stalled_lately
-        self.wanted_bytes = np.maximum(self.floor_bytes + ahead, after_stall)
+        # A limit that must rise goes twice as far, or it would be written again at every look.
+        soon = self.floor_bytes + ahead
+        stride = soon + ahead
+        overtaken = soon > np.maximum(limit_bytes, self._stride_bytes)
+        self._stride_bytes = np.where(overtaken, stride, np.minimum(self._stride_bytes, stride))
+        self.wanted_bytes = np.maximum(np.maximum(soon, self._stride_bytes), after_stall)
         self.in_danger = (room < ahead) | self.stalling
         self.any_in_danger = bool(self.in_danger.any())
         reach = self._growth_per_s * (2 * self._interval_s)

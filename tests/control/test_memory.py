@@ -114,3 +114,14 @@ def test_a_shrink_that_frees_nothing_is_retried_slowly_and_grants_nothing(start,
     daemon.run(20)
     assert 5 <= len(shrinks) <= 11
     assert machine.groups["db"].limit == limit
+
+
+def test_a_fast_allocator_is_followed_in_few_writes(start, machine):
+    daemon = start(machine, POOLS)
+    daemon.run(3)
+    machine.writes.clear()
+    machine.groups["db"].wanted_anonymous = 14 * GIB
+    machine.bytes_per_step = GIB / 5
+    daemon.run(7.2)
+    assert machine.groups["db"].anonymous == 14 * GIB
+    assert sum(write.pool == "db" for write in machine.writes) <= 10

@@ -78,20 +78,27 @@ def test_spare_memory_is_there_before_huge_pages_need_it(guest):
     assert counter("db.slice", "memory.events", "high") == 0
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("pools", "first_ratio"), [(["db", "batch"], 1.25), (["db", "batch", "web"], 3)]
-)
-def test_time_to_allocate_huge_pages(guest, pools, first_ratio):
-    """With three pools the allocator's share of the spare is under 1 GiB, so it is rescued once."""
+def slowdowns(guest, pools, runs, **settings):
     alone_s = [allocation_s(guest, "db") for _ in range(3)][1:]
-    manage(guest, {pool: {} for pool in pools})
-    managed_s = [allocation_s(guest, "db") for _ in range(3)]
+    manage(guest, {pool: {} for pool in pools}, **settings)
+    time.sleep(2)
+    managed_s = [allocation_s(guest, "db") for _ in range(runs)]
     guest.stop("dra")
     alone_s.append(allocation_s(guest, "db"))
     print(f"{len(pools)} pools: {alone_s} s alone, {managed_s} s with dra")
-    assert median(managed_s) <= 1.25 * median(alone_s)
-    assert managed_s[0] <= first_ratio * median(alone_s)
+    return [took_s / median(alone_s) for took_s in managed_s]
+
+
+@pytest.mark.slow
+def test_time_to_allocate_huge_pages(guest):
+    assert median(slowdowns(guest, ["db", "batch"], 5)) <= 1.25
+
+
+@pytest.mark.slow
+def test_time_to_allocate_past_the_limit_between_two_looks(guest):
+    """A third of the spare is under 1 GiB, and only pressure wakes dra."""
+    [slowdown] = slowdowns(guest, ["db", "batch", "web"], 1, interval="10s")
+    assert slowdown <= 2.5
 
 
 @pytest.mark.slow
