@@ -40,7 +40,9 @@ def review(config: Config) -> Review:
 def review_host(config: Config, backend: str, host: Host, roots: Roots) -> Review:
     check_limits(config, host)
     room = measure_room(config, host)
-    findings = [*_reported(config, host), *room_findings(room)]
+    findings = list(_reported(config, host))
+    if any(facts.name in config.pools for facts in host.pools):
+        findings += room_findings(room)
     if backend in ("systemd", "cgroup2", "cgroup1"):
         findings += _conflicts(config, host, roots, is_version_1=backend == "cgroup1")
     other = []

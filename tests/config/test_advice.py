@@ -52,6 +52,12 @@ def test_a_small_host_is_pointed_to_cpu_weight(read, tree):
     assert "cpu.weight" in messages(review(read(POLICY), tree, cores=4))
 
 
+def test_no_advice_on_room_while_every_pool_is_absent(read, tree):
+    host = Host(tuple(machine(cores=8)), 16 * GIB, (PoolFacts("other"),))
+    findings = review_host(read(POLICY), "systemd", host, roots(tree)).findings
+    assert [finding.level for finding in findings] == ["note", "note"]
+
+
 def test_fixed_sizes_leave_nothing_to_move(read, tree):
     fixed = POLICY.replace("{min: 2}", "{min: 2, max: 2}").replace("25%", "1")
     assert review(read(fixed), tree).room.movable_cpus == 0
