@@ -13,9 +13,8 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from support.guest import CGROUPS, MIB, UNIT_FILES, Guest, cpus, memory_high, sh, show, until
-
 from dra_daemon.backends.systemd.bus import Bus, manager_call
+from support.guest import CGROUPS, MIB, UNIT_FILES, Guest, cpus, memory_high, sh, show, until
 
 HERE = Path(__file__).parent
 SLICES = [f"p{pool}.slice" for pool in range(16)]

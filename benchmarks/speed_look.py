@@ -11,7 +11,6 @@ from unittest.mock import patch
 
 import numpy as np
 from speed_rows import amount, show
-from support.linux_tree import LinuxTree, machine, write_files
 
 from dra_daemon.backends.cgroup2 import Cgroup2Backend
 from dra_daemon.backends.interface import Wake
@@ -19,6 +18,7 @@ from dra_daemon.backends.linux.files import Roots
 from dra_daemon.config.load import load
 from dra_daemon.control.loop import Loop
 from dra_daemon.units import GIB, MIB
+from support.linux_tree import LinuxTree, machine, write_files
 
 SIZES = ((3, 16, 0.3), (32, 128, 1.0), (256, 1024, 8.0))
 """Pools, CPUs, and the most that a look may take in milliseconds."""

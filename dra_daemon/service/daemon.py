@@ -55,7 +55,7 @@ class Daemon:
     def __init__(self, launch: Launch, policy_file: PolicyFile, backend: Backend, log: Log) -> None:
         self._launch, self._file, self._backend, self._log = launch, policy_file, backend, log
         self._started_s = time.monotonic()
-        self._models_due_s = self._started_s + SAVE_MODELS_EVERY_S
+        self._models_due_s = backend.now_s() + SAVE_MODELS_EVERY_S
         self._pin_ends_s = -math.inf
         self._reload_error: str | None = None
         self._running = False
@@ -128,6 +128,7 @@ class Daemon:
             self._save()
             self._observer.flush()
         self._exporter.close()
+        self._notifier.close()
         self._saver.close(_SAVE_AT_EXIT_S)
         if let_go and not crashed:
             outcome = "the CPU split stays" if keep_cpus else "the original settings are in force"
@@ -222,13 +223,12 @@ class Daemon:
         self._watchdog.feed()
         try:
             self._observer.see(look)
-            if any(event.name == "models_discarded" for event in look.events):
+            if look.events and any(event.name == "models_discarded" for event in look.events):
                 self._store.keep_refused_models()
-            now_s = time.monotonic()
-            if now_s >= self._models_due_s:
-                self._models_due_s = now_s + SAVE_MODELS_EVERY_S
+            if look.sample.time_s >= self._models_due_s:
+                self._models_due_s = look.sample.time_s + SAVE_MODELS_EVERY_S
                 self._save()
-            if now_s >= self._exporter.due_s:
+            if time.monotonic() >= self._exporter.due_s:
                 self._exporter.publish(self.status)
             self._desk.answer_waiting()
             if look.sample.wall_time_s >= self._pin_ends_s:

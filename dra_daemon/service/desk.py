@@ -66,7 +66,7 @@ class Desk:
 
     def answer_waiting(self) -> None:
         """On the loop's thread. A report waits for a look that shows the latest change."""
-        for future in list(self._waiting.copy()):
+        for future in self._waiting.copy():
             if future in self._reports and not self._is_current():
                 continue
             with self._lock:

@@ -16,15 +16,21 @@ class Notifier:
         address = os.environ.get("NOTIFY_SOCKET", "")
         self._address = "\0" + address[1:] if address.startswith("@") else address
         self.enabled = bool(address)
+        self._sender: socket.socket | None = None
 
     def send(self, *assignments: str) -> bool:
         """Never blocks: PID 1 may be busy with one of our own writes."""
         if self.enabled:
-            with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-                sender.setblocking(False)
-                sender.sendto("\n".join(assignments).encode(), self._address)
+            with suppress(OSError):
+                self._sender = self._sender or socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+                message = "\n".join(assignments).encode()
+                self._sender.sendto(message, socket.MSG_DONTWAIT, self._address)
                 return True
         return False
+
+    def close(self) -> None:
+        if self._sender:
+            self._sender.close()
 
 
 class Watchdog:

@@ -72,7 +72,7 @@ def _pool_reports(
     learned: dict[str, float] = {}
     for valuation in loop.explain():
         learned[valuation.pool] = min(learned.get(valuation.pool, 1.0), float(valuation.progress))
-    (busy, waiting), (busy_s, waiting_s) = tally.means.tolist(), tally.totals_s.tolist()
+    busy, waiting, busy_s, waiting_s = (row.tolist() for row in (*tally.means, *tally.totals_s()))
     for row, pool in enumerate(status.pools):
         yield PoolReport(
             pool.name,
