@@ -94,10 +94,11 @@ def week(folder):
             time.sleep(0.2)
     assert daemon.returncode == 0 and (folder / "state/models.json").exists()
     _, early, _, late = (np.median(part, axis=0) for part in np.array_split(readings, 4))
-    measures = ("Resident memory", "MiB"), ("Descriptors", ""), ("State on disk", "MiB")
-    for (what, unit), before, after in zip(measures, early, late, strict=True):
+    # History is deleted a segment at a time, and its size follows the load.
+    measures = ("Resident memory", "MiB", 1.03), ("Descriptors", "", 1), ("State", "MiB", 1.1)
+    for (what, unit, slack), before, after in zip(measures, early, late, strict=True):
         reference = f"its second quarter: {amount(before, unit)}"
-        show(f"{what}, last quarter of a simulated week", after, unit, 1.03 * before, reference)
+        show(f"{what}, last quarter of a simulated week", after, unit, slack * before, reference)
 
 
 def replay(folder):

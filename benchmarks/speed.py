@@ -1,6 +1,6 @@
 """Time dra through the interfaces that users call, each figure beside its reference and target.
 
-The guest's parts need root, and share one boot. `layers` is a profile, and runs only when named.
+The guest's parts need root, and share one boot. Add `layers` to profile them.
 """
 
 import argparse
@@ -48,6 +48,9 @@ def show_guest(results):
             reference = f"oomd: {amount(helped, 'ms/s')}"
             show(what, dra["own_ms"] + dra["helpers_ms"], "ms/s", reference=reference)
             show("D-Bus calls meanwhile", dra["calls"], "", 0)
+    if dra := results.get("dra light"):
+        reference = f"oomd: {amount(results['oomd light']['resident_mib'], 'MiB')}"
+        show("Resident memory in the guest", dra["resident_mib"], "MiB", 50, reference)
     if moving := results.get("dra moving"):
         show("Daemon CPU, moving CPUs every second", moving["own_ms"], "ms/s")
         show("PID 1 meanwhile", moving["pid1_ms"], "ms/s")

@@ -13,12 +13,15 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from dra_daemon.backends.linux.files import KeptFile
 from dra_daemon.backends.systemd.bus import Bus, manager_call
-from support.guest import CGROUPS, MIB, UNIT_FILES, Guest, cpus, memory_high, sh, show, until
+from dra_daemon.units import parse_cpu_list
+from support.guest import CGROUPS, MIB, UNIT_FILES, Guest, memory_high, sh, show, until
 
 HERE = Path(__file__).parent
 SLICES = [f"p{pool}.slice" for pool in range(16)]
 POLICY = {"pools": {unit.split(".")[0]: {"unit": unit, "memory": {}} for unit in SLICES}}
+CPUSETS = {unit: KeptFile(CGROUPS / unit / "cpuset.cpus.effective") for unit in SLICES}
 SENPAI = {
     "name": "senpai",
     "detectors": [["always", {"name": "continue", "args": {}}]],
@@ -26,6 +29,7 @@ SENPAI = {
 }
 JOB_S, JOB_GAP_S = 0.005, 0.2
 STEPS, BARE_STEPS, MOVING_S = 7, 7, 12
+LAYERS = Path("/run/layers.txt")
 HELPERS = ("systemd", "dbus-daemon", "systemd-journal", "psimon")
 """What works on a daemon's behalf. `psimon` is the kernel's thread for a pressure trigger."""
 
@@ -66,6 +70,11 @@ def cpu_ms(pids):
     return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e6
 
 
+def cpus(unit):
+    """Polled from the CPU that dra runs on, so it must be cheap."""
+    return parse_cpu_list(CPUSETS[unit].read().decode())
+
+
 def helper_pids():
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
@@ -74,8 +83,9 @@ def helper_pids():
 
 
 class Bench:
-    def __init__(self, window_s):
+    def __init__(self, window_s, layers):
         self.guest, self.window_s, self.results = Guest(), window_s, {}
+        self.layers = layers
         for unit in SLICES:
             holder = unit.replace(".slice", ".service")
             self.guest.service(holder, "exec sleep infinity", start=False, Slice=unit)
@@ -107,6 +117,10 @@ class Bench:
     def costing(self, name, pid):
         groups = [pid], list(helper_pids()), [1]
         calls = self._calls.read_text().count("\n")
+        timed = self.layers and name.startswith("dra")
+        if timed:
+            os.kill(pid, signal.SIGUSR1)
+            time.sleep(0.2)
         before_ms, began_s = [cpu_ms(pids) for pids in groups], time.monotonic()
         yield
         took_s = time.monotonic() - began_s
@@ -116,6 +130,10 @@ class Bench:
         result["resident_mib"] = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) / 256
         self.results[name] = result
         print(name, {key: round(value, 2) for key, value in result.items()}, flush=True)
+        if timed:
+            os.kill(pid, signal.SIGUSR1)
+            time.sleep(1.1)
+            print(LAYERS.read_text(), flush=True)
 
     def idle_and_light(self, name, pid, window_s):
         with self.costing(f"{name} idle", pid):
@@ -140,7 +158,7 @@ class Bench:
     def dra(self):
         self.guest.start_dra(POLICY)
         pid = int(show("dra", "MainPID"))
-        until(lambda: all(map(memory_high, SLICES)) and len(cpus(SLICES[-1])) < 5)
+        until(lambda: all(map(memory_high, SLICES)) and 0 < len(cpus(SLICES[-1])) < 5)
         time.sleep(6)
         yield pid
         report = json.loads(sh("dra status --json"))
@@ -199,32 +217,22 @@ class Bench:
 
     def moving(self, pid):
         """Another pool is overloaded every second."""
-        changes, seen = 0, [cpus(unit) for unit in SLICES]
+        changes, seen = 0, [file.read() for file in CPUSETS.values()]
         with self.costing("dra moving", pid):
             for second in range(MOVING_S):
                 with running(self.overload(SLICES[second * 7 % len(SLICES)])):
                     end_s = time.monotonic() + 1
                     while time.monotonic() < end_s:
                         time.sleep(0.05)
-                        before, seen = seen, [cpus(unit) for unit in SLICES]
+                        before, seen = seen, [file.read() for file in CPUSETS.values()]
                         changes += sum(a != b for a, b in zip(before, seen, strict=True))
         self.results["dra moving"]["changes"] = changes
 
-    def layers(self):
-        command = f"{sys.executable} {HERE}/speed_layers.py /run/layers.txt"
-        self.guest.write(
-            UNIT_FILES / "dra.service.d/layers.conf",
-            f"[Service]\nExecStart=\nExecStart={command}\n",
-        )
+    def time_layers(self):
+        command = f"{sys.executable} {HERE}/speed_layers.py {LAYERS}"
+        drop_in = UNIT_FILES / "dra.service.d/layers.conf"
+        self.guest.write(drop_in, f"[Service]\nExecStart=\nExecStart={command}\n")
         sh("systemctl daemon-reload")
-        with self.dra() as pid:
-            for name, load in (("idle", []), ("light", self.servers)):
-                with running(load):
-                    os.kill(pid, signal.SIGUSR1)
-                    time.sleep(self.window_s)
-                    os.kill(pid, signal.SIGUSR1)
-                time.sleep(0.3)
-                print(f"\n{name} pools\n{Path('/run/layers.txt').read_text()}", flush=True)
 
 
 def main():
@@ -233,21 +241,20 @@ def main():
     parser.add_argument("--window", type=float, required=True)
     parser.add_argument("--output", type=Path, required=True)
     arguments = parser.parse_args()
-    parts, bench = set(arguments.parts), Bench(arguments.window)
+    parts, bench = set(arguments.parts), Bench(arguments.window, "layers" in arguments.parts)
     try:
         if "calm" in parts:
             bench.oomd()
-        if parts - {"layers"}:
-            with bench.dra() as pid:
-                if "calm" in parts:
-                    bench.idle_and_light("dra", pid, arguments.window)
-                if "step" in parts:
-                    # The policy stays alert for 3 s after a move. A step must find it calm.
-                    bench.steps("dra steps", STEPS, 3.2)
-                if "moving" in parts:
-                    bench.moving(pid)
-        if "layers" in parts:
-            bench.layers()
+        if bench.layers:
+            bench.time_layers()
+        with bench.dra() as pid:
+            if "calm" in parts:
+                bench.idle_and_light("dra", pid, arguments.window)
+            if "step" in parts:
+                # The policy stays alert for 3 s after a move. A step must find it calm.
+                bench.steps("dra steps", STEPS, 3.2)
+            if "moving" in parts:
+                bench.moving(pid)
         if "step" in parts:
             bench.bare_steps()
     except Exception:

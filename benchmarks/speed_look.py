@@ -79,13 +79,16 @@ def bare_ms(tree, pools):
     paths = [tree.folder(f"p{pool}") / name for pool in range(pools) for name in BARE_FILES]
     files = [os.open(path, os.O_RDONLY) for path in paths]
     schedstat = os.open(tree.proc / "schedstat", os.O_RDONLY)
-    last, mean, began_s = 0, 0, time.thread_time()
+    last = mean = spent_s = 0
     for _ in range(LOOKS):
+        for pool in range(pools):
+            tree.use_cpu(f"p{pool}", 1)  # As before a look: it leaves the CPU's caches as cold.
+        began_s = time.thread_time()
         numbers = [int(os.pread(file, 256, 0).split()[-1].rpartition(b"=")[2]) for file in files]
         lines = os.pread(schedstat, MIB, 0).splitlines()[2:]
         totals = np.array(numbers + [int(line.split()[8]) for line in lines])
         last, mean = totals, 0.9 * mean + 0.1 * (totals - last)
-    spent_s = time.thread_time() - began_s
+        spent_s += time.thread_time() - began_s
     for file in (*files, schedstat):
         os.close(file)
     return spent_s / LOOKS * 1e3
@@ -95,7 +98,8 @@ def looks(folder):
     rng = np.random.default_rng(0)
     for pools, cpus, most_ms in SIZES:
         tree, config = generate(folder / str(pools), pools, cpus)
+        reference = f"bare reads: {amount(bare_ms(tree, pools), 'ms')}"
         for load_name, low, high in (("calm", 0.01, 0.1), ("changing", 0.5, 3.5)):
             took_ms = look_ms(tree, config, lambda: rng.uniform(low, high, pools))  # noqa: B023
             what = f"One look, {pools} {load_name} pools on {cpus} CPUs"
-            show(what, took_ms, "ms", most_ms, f"bare reads: {amount(bare_ms(tree, pools), 'ms')}")
+            show(what, took_ms, "ms", most_ms, reference)
