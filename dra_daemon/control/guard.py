@@ -1,5 +1,7 @@
 """The checks that no policy gets past: bounds, totals and the rate of writes."""
 
+import math
+
 import numpy as np
 
 from dra_daemon.arrays import Counts, Floats
@@ -23,7 +25,7 @@ def _vet_proposal(proposal: Proposal | None, market: Market | None) -> None:
         raise ValueError("it moved a resource that is not managed")
     for values in (proposal.gain, proposal.loss):
         # NaN compares false with everything, so a policy full of it would never move again.
-        if values is not None and (values.shape != market.held.shape or np.isnan(values).any()):
+        if values is not None and (values.shape != market.held.shape or _has_nan(values)):
             raise ValueError(f"it valued units at {values}")
     counts = proposal.counts
     if counts is market.held:
@@ -34,6 +36,11 @@ def _vet_proposal(proposal: Proposal | None, market: Market | None) -> None:
         raise ValueError(f"it answered {counts}, outside the pools' limits")
     if counts.sum() != market.held.sum():
         raise ValueError(f"it shared out {counts.sum()} units of {market.held.sum()}")
+
+
+def _has_nan(values: Floats) -> bool:
+    """Several times quicker than numpy on short arrays."""
+    return any(map(math.isnan, values.tolist()))
 
 
 def fit(counts: Counts, minimum: Counts, maximum: Counts, total: int, need: Floats) -> Counts:
