@@ -204,6 +204,21 @@ def test_a_thrashing_pool_shows_although_its_use_stands_still(tree, watch):
     assert memory.refault_bytes_per_s[0] == pytest.approx(200 * os.sysconf("SC_PAGE_SIZE"))
 
 
+def test_memory_stays_one_object_until_a_pool_or_the_host_moves(tree, watch):
+    tree.add_cgroup("db", anon_bytes=GIB)
+    write_files(tree.proc, {"pressure/memory": "some total=0"})
+    meminfo(tree, MemTotal=4 * GIB, MemAvailable=2 * GIB)
+    sampler = watch("db")
+    sampler.measure(1.0)
+    first = sampler.measure(2.0).memory
+    hold(tree, "db", GIB + 600 * KIB)
+    assert sampler.measure(2.1).memory is first
+    hold(tree, "db", GIB + 1200 * KIB)
+    assert sampler.measure(2.2).memory.unreclaimable_bytes[0] == GIB + 1200 * KIB
+    meminfo(tree, MemTotal=4 * GIB, MemAvailable=GIB)
+    assert sampler.measure(2.3).memory.unmanaged_bytes == 2 * GIB - 1200 * KIB
+
+
 def test_a_pool_over_its_limit_counts_as_stalled_without_psi(tree, watch):
     for path, used in (("frozen", GIB + MIB), ("fine", GIB - MIB)):
         tree.add_cgroup(path, memory_high=GIB, anon_bytes=used)

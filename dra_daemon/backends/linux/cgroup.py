@@ -16,8 +16,12 @@ def ancestry(mount: Path, folder: Path) -> list[Path]:
 
 def effective_cpus(mount: Path, folder: Path) -> frozenset[int]:
     """Where the controller is off, tasks run on the CPUs of the nearest ancestor that has it."""
-    lists = (read_once(level / "cpuset.cpus.effective") for level in ancestry(mount, folder))
-    return _cpu_set(next(filter(None, lists), b""))
+    return _cpu_set(next(filter(None, map(read_once, _effective_paths(mount, folder))), b""))
+
+
+@lru_cache(maxsize=256)
+def _effective_paths(mount: Path, folder: Path) -> list[Path]:
+    return [level / "cpuset.cpus.effective" for level in ancestry(mount, folder)]
 
 
 @lru_cache(maxsize=2048)
@@ -31,9 +35,7 @@ class Cgroup:
         self._usage = KeptFile(folder / "cpu.stat")
         self._pressure = KeptFile(folder / "cpu.pressure")
         self._high = KeptFile(folder / "memory.high")
-        self._effective = [
-            KeptFile(level / "cpuset.cpus.effective") for level in ancestry(mount, folder)
-        ]
+        self._effective = [KeptFile(path) for path in _effective_paths(mount, folder)]
         self.memory = MemoryGauge(ancestry(mount, folder)[:-1] or [folder])
         self._used_us = 0
         self._stalled_us: int | None = None
@@ -66,6 +68,9 @@ class Cgroup:
 
     def memory_limit_bytes(self) -> int | None:
         return limit_bytes(self._high.read(32))
+
+    def setting_files(self, with_memory: bool) -> list[KeptFile]:
+        return [self._effective[0], self._high] if with_memory else [self._effective[0]]
 
     def close(self) -> None:
         for file in (self._usage, self._pressure, self._high, *self._effective):

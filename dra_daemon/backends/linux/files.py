@@ -2,6 +2,7 @@
 
 import os
 import resource
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -21,25 +22,29 @@ class Roots(Struct, frozen=True):
 class KeptFile:
     """Reads as empty while the file is missing. Cgroup files come and go with controllers."""
 
-    __slots__ = ("_path", "descriptor")
+    __slots__ = ("_path", "descriptor", "text")
 
     def __init__(self, path: Path) -> None:
         self._path = os.fspath(path)
         self.descriptor = -1
+        self.text = b""
+        """What `read` last returned."""
 
     def read(self, size: int = 8192) -> bytes:
         if self.descriptor >= 0:
             try:
-                if data := os.pread(self.descriptor, size, 0):
-                    return data
+                self.text = os.pread(self.descriptor, size, 0)
+                if self.text:
+                    return self.text
             except OSError:
                 pass
             self.close()
         try:
             self.descriptor = os.open(self._path, os.O_RDONLY)
-            return os.pread(self.descriptor, size, 0)
+            self.text = os.pread(self.descriptor, size, 0)
         except OSError:
-            return b""
+            self.text = b""
+        return self.text
 
     def read_all(self) -> bytes:
         """For files of many records, which the kernel hands out about a page at a time."""
@@ -54,6 +59,21 @@ class KeptFile:
         descriptor, self.descriptor = self.descriptor, -1
         if descriptor >= 0:
             os.close(descriptor)
+
+
+class Snapshot:
+    """What some short files held when last read. Comparing is much cheaper than parsing."""
+
+    def __init__(self, files: Sequence[KeptFile]) -> None:
+        self._files, self._texts = files, [file.text for file in files]
+
+    def still_holds(self) -> bool:
+        """False, too, where a file is missing, empty or long."""
+        try:
+            texts = [os.pread(file.descriptor, 256, 0) or None for file in self._files]
+        except OSError:
+            return False
+        return texts == self._texts
 
 
 def read_once(path: Path) -> bytes:

@@ -14,6 +14,9 @@ from dra_daemon.units import KIB, MIB
 
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _DRIFT_BYTES = 2 * MIB
+_STILL_BYTES = MIB
+"""Use that moves by less is reported as unchanged, until `memory.stat` is next read."""
+_HOST_STILL_BYTES = 8 * MIB
 _LONGEST_UNREAD_S = 8.0
 _NOTICEABLE_STALL = 1e-3
 _THRASHING_STALL = 0.1
@@ -32,6 +35,11 @@ class HostMemory(NamedTuple):
             (field(meminfo, b"MemTotal:") - field(meminfo, b"Hugetlb:")) * KIB,
             field(meminfo, b"MemAvailable:") * KIB,
             field(meminfo, b"SwapFree:") * KIB,
+        )
+
+    def is_near(self, other: "HostMemory") -> bool:
+        return all(
+            abs(now - then) < _HOST_STILL_BYTES for now, then in zip(self, other, strict=True)
         )
 
     def unmanaged_bytes(self, pools_resident_bytes: float) -> float:
@@ -64,6 +72,7 @@ class MemoryGauge:
         self._used_bytes = self._idle_bytes = self._cache_bytes = self._swappable = 0
         self._refaults = self._swap_ins = 0
         self._refault_rate = 0.0
+        self._reading: tuple[float, ...] = ()
 
     def read(
         self, now_s: float, elapsed_s: float, host_stalled: bool, swap: bool
@@ -84,7 +93,11 @@ class MemoryGauge:
             or not -_DRIFT_BYTES < used - self._used_bytes < _DRIFT_BYTES
         ):
             self._read_stat(now_s, used, swap, stall)
-        return used, self._idle_bytes, self._cache_bytes, self._swappable, self._refault_rate, stall
+        elif stall == self._reading[-1] and -_STILL_BYTES < used - self._reading[0] < _STILL_BYTES:
+            return self._reading
+        idle, cache, swappable = self._idle_bytes, self._cache_bytes, self._swappable
+        self._reading = used, idle, cache, swappable, self._refault_rate, stall
+        return self._reading
 
     def close(self) -> None:
         for file in (self._current, self._stat, self._pressure, *sum(self._swap, ())):
@@ -109,9 +122,9 @@ class MemoryGauge:
         self._refault_rate = max(refaults - self._refaults, 0) * PAGE_BYTES / period_s
         # The kernel updates these figures up to 2 s late, so look again soon after any change.
         moved = abs(used_bytes - self._used_bytes) >= _DRIFT_BYTES
-        pause_s = (
-            0.0 if self._refault_rate else 0.9 if moved else min(2 * period_s, _LONGEST_UNREAD_S)
-        )
+        # Quiet pools fall due together, so that the looks in between find nothing new.
+        quiet_s = min(2 * period_s, _LONGEST_UNREAD_S - now_s % _LONGEST_UNREAD_S)
+        pause_s = 0.0 if self._refault_rate else 0.9 if moved else quiet_s
         self._due_s = now_s + (pause_s if self._stalled_us is not None else min(pause_s, 0.9))
         self._refaults, self._used_bytes, self._read_s = refaults, used_bytes, now_s
 
@@ -129,6 +142,7 @@ class MemoryMeter:
         self._pressure = KeptFile(proc / "pressure/memory")
         self._swappiness = KeptFile(proc / "sys/vm/swappiness")
         self._stalled_us: int | None = None
+        self._last: tuple[list[tuple[float, ...]], HostMemory, MemorySample] | None = None
 
     def host(self) -> HostMemory:
         return HostMemory.parse(self._meminfo.read())
@@ -140,7 +154,10 @@ class MemoryMeter:
         now_s: float,
         elapsed_s: float,
     ) -> tuple[MemorySample, HostMemory, list[int]]:
-        """`gauges` is by row. Also returns the rows that could not be read."""
+        """`gauges` is by row. Also returns the rows that could not be read.
+
+        The sample is the same object for as long as nothing moves.
+        """
         host = self.host()
         # At swappiness 0 a cgroup's limit never pushes pages to swap.
         swap = host.free_swap_bytes > 0 and self._swappiness.read() != b"0\n"
@@ -154,6 +171,9 @@ class MemoryMeter:
                 rows[row] = reading
             else:
                 unread.append(row)
+        last = self._last
+        if last and rows == last[0] and host.is_near(last[1]) and self._stalled_us is not None:
+            return last[2], host, unread
         used, idle, cache, swappable, refaults, waiting = np.array(rows, dtype=np.float64).T
         resident = np.maximum(used - cache, 0.0)
         unreclaimable = resident
@@ -167,6 +187,7 @@ class MemoryMeter:
         working_set = np.maximum(used - idle, unreclaimable)
         unmanaged = host.unmanaged_bytes(float(resident.sum()))
         sample = MemorySample(used, working_set, unreclaimable, refaults, waiting, unmanaged)
+        self._last = rows, host, sample
         return sample, host, unread
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """Measure every pool on a cgroup v2 host, reading as little as will do."""
 
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from msgspec import Struct
 from dra_daemon.arrays import Flags, Floats
 from dra_daemon.backends.interface import Holdings, MemorySample
 from dra_daemon.backends.linux.cgroup import Cgroup
-from dra_daemon.backends.linux.files import Roots, allow_descriptors
+from dra_daemon.backends.linux.files import Roots, Snapshot, allow_descriptors
 from dra_daemon.backends.linux.memory import MemoryGauge, MemoryMeter
 from dra_daemon.backends.linux.pressure import Source
 from dra_daemon.backends.linux.waiting import RunDelay, Sharing
@@ -50,6 +51,8 @@ class Sampler:
         self._cpus: frozenset[int] = frozenset()
         self._live_cpus: list[frozenset[int]] = []
         self._sharing = Sharing(())
+        self._settings: tuple[Snapshot, frozenset[int]] | None = None
+        self._all_measured = np.ones(0, dtype=np.bool_)
         self._time_s = 0.0
         self.holdings = Holdings((), ())
         self.host_memory_bytes = 0
@@ -73,7 +76,7 @@ class Sampler:
         self._gauges = {
             row: self._pools[row].memory for row, target in enumerate(targets) if target.memory
         }
-        self._run_delay.waited_s()
+        self._run_delay.waited_ns()
         self._time_s, self.vanished = now_s, False
         self.host_memory_bytes = self._memory.host().total_bytes
 
@@ -89,16 +92,21 @@ class Sampler:
         inside: dict[str, list[int]] = {}
         for row, target in enumerate(self._targets):
             inside.setdefault("".join(target.folder.parts[depth : depth + 1]), []).append(row)
-        self._tops, self.renewed = None, True
+        self._tops, self._settings, self.renewed = None, None, True
+        self._all_measured = np.ones(len(self._targets) + (tops is not None), dtype=np.bool_)
         if tops is not None:
             self._tops = [(self._open[top], inside.get(top.name, [])) for top in tops]
 
     def read_holdings(self, other_cpus: frozenset[int] = frozenset()) -> bool:
         """Read the settings back, and say whether `holdings` has changed."""
+        if self._settings and self._settings[1] == other_cpus and self._settings[0].still_holds():
+            return False
         live = [cgroup.cpus() for cgroup in self._pools]
         limits: list[int | None] = [None] * len(live)
         for row in self._gauges:
             limits[row] = self._pools[row].memory_limit_bytes()
+        files = (pool.setting_files(row in self._gauges) for row, pool in enumerate(self._pools))
+        self._settings = Snapshot([*chain.from_iterable(files)]), other_cpus
         if self._tops is not None:
             live.append(other_cpus)
             limits.append(None)
@@ -121,16 +129,16 @@ class Sampler:
             unread = [row for row, used in enumerate(used_us) if used < 0]
             self.vanished = not all(cgroup.exists for cgroup in self._pools)
             self.renewed = True
+            used_us = [max(used, 0) for used in used_us]
         others_us = []
         if self._tops is not None:
             others_us = [
-                max(top.cpu_time_us() - sum(max(used_us[row], 0) for row in rows), 0)
+                max(top.cpu_time_us() - sum(map(used_us.__getitem__, rows)), 0)
                 for top, rows in self._tops
             ]
             used_us.append(sum(others_us))
-        busy = np.array(used_us, dtype=np.float64) * (1e-6 / elapsed_s)
-        if unread:
-            busy[unread] = 0.0
+        per_us = 1e-6 / elapsed_s
+        busy = np.array([used * per_us for used in used_us])
         waiting = self._waiting(busy, others_us, elapsed_s)
 
         memory = None
@@ -142,8 +150,9 @@ class Sampler:
             memory, host, no_memory = self._memory.measure(gauges, limits, now_s, elapsed_s)
             self.host_memory_bytes = host.total_bytes
             unread += no_memory
-        measured = np.ones(len(busy), dtype=np.bool_)
+        measured = self._all_measured
         if unread:
+            measured = measured.copy()
             measured[unread] = False
             busy[unread] = waiting[unread] = 0.0
         return Reading(elapsed_s, measured, busy, waiting, memory)
@@ -169,13 +178,13 @@ class Sampler:
 
     def _waiting(self, busy: Floats, others_us: list[int], elapsed_s: float) -> Floats:
         sharing = self._sharing
-        waited_s = self._run_delay.waited_s()
-        if waited_s is not None:
-            weights = busy
-            if sharing.overlapping:
-                stalls = self._stalls(sharing.overlapping, busy, others_us, elapsed_s)
-                weights = busy * (np.nan_to_num(stalls, copy=False) + _LEAST_STALL)
-            return sharing.share_out(waited_s / elapsed_s, weights)
+        waited_ns = self._run_delay.waited_ns()
+        if waited_ns is not None:
+            if not sharing.overlapping:
+                return sharing.add_up(waited_ns, 1e-9 / elapsed_s)
+            stalls = self._stalls(sharing.overlapping, busy, others_us, elapsed_s)
+            weights = busy * (np.fmax(stalls, 0.0) + _LEAST_STALL)
+            return sharing.share_out(waited_ns, weights) * (1e-9 / elapsed_s)
         # PSI tells on how many of its busy CPUs a pool has a queue, but not how long they are.
         stalls = self._stalls(range(len(busy)), busy, others_us, elapsed_s)
         saturated = busy >= _SATURATED * np.maximum(sharing.sizes, 1)

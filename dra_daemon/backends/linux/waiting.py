@@ -1,7 +1,9 @@
 """Waiting tasks: measured per CPU by the scheduler, then shared out among pools."""
 
+import operator
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -15,27 +17,26 @@ _LEAST_WEIGHT = 1e-9
 
 
 class RunDelay:
+    """In plain Python: once a second numpy's code is cold, and costs more than it saves."""
+
     def __init__(self, proc: Path) -> None:
         self._file = KeptFile(proc / "schedstat")
-        self._totals = np.zeros((0, 2), dtype=np.uint64)
-        self.waited_s()
+        self._labels: tuple[bytes, ...] = ()
+        self._ids: list[int] = []
+        self._totals_ns: list[int] = []
+        self.waited_ns()
 
-    @property
-    def available(self) -> bool:
-        return len(self._totals) > 0
-
-    def waited_s(self) -> Floats | None:
-        """By CPU id, how long tasks queued there since the last call; None without schedstat."""
-        before = self._totals
-        numbers = b" ".join(chain.from_iterable(_CPU_LINE.findall(self._file.read_all())))
-        self._totals = totals = np.fromstring(numbers, np.uint64, sep=" ").reshape(-1, 2)
-        if not len(totals):
+    def waited_ns(self) -> Mapping[int, int] | None:
+        """For any CPU id, how long tasks queued there since the last call; None if not known."""
+        lines = _CPU_LINE.findall(self._file.read_all())
+        if not lines:
             return None
-        ids = totals[:, 0].astype(np.intp)
-        if totals[:, 0].tobytes() != before[:, 0].tobytes():
-            return np.zeros(ids[-1] + 1)  # A CPU came or went.
-        waited_ns = np.maximum((totals[:, 1] - before[:, 1]).view(np.int64), 0)
-        return np.bincount(ids, waited_ns * 1e-9).astype(np.float64, copy=False)
+        labels, numbers = zip(*lines, strict=True)
+        before, self._totals_ns = self._totals_ns, list(map(int, numbers))
+        if labels != self._labels:  # A CPU came or went.
+            self._labels, self._ids, before = labels, list(map(int, labels)), self._totals_ns
+        waited_ns = map(operator.sub, self._totals_ns, before)
+        return defaultdict(int, zip(self._ids, waited_ns, strict=True))
 
     def close(self) -> None:
         self._file.close()
@@ -51,19 +52,20 @@ class Sharing:
         self._groups = len(groups)
         self._seat_group = np.repeat(np.arange(len(groups)), sizes)
         self._seat_cpu = np.fromiter(chain.from_iterable(groups), np.intp)
-        self._highest_cpu = self._seat_cpu.max(initial=0)
+        self._cpus = cpus
         self.sizes = sizes[self._group].astype(np.float64)
         tenants = self._per_cpu(np.ones(len(cpus)))
         self.overlapping: list[int] = np.flatnonzero(self._per_pool(tenants > 1)).tolist()
         """Pools that share a CPU with another."""
 
-    def share_out(self, per_cpu: Floats, weights: Floats) -> Floats:
+    def add_up(self, per_cpu: Mapping[int, int], scale: float) -> Floats:
+        """Each pool's total over its CPUs, where none is `overlapping`."""
+        totals = [sum(map(per_cpu.__getitem__, own)) for own in self._cpus]
+        return np.array([total * scale if total > 0 else 0.0 for total in totals])
+
+    def share_out(self, per_cpu: Mapping[int, int], weights: Floats) -> Floats:
         """Split each CPU's figure among its pools. Only weights of `overlapping` pools matter."""
-        if len(per_cpu) <= self._highest_cpu:
-            per_cpu = np.pad(per_cpu, (0, self._highest_cpu + 1 - len(per_cpu)))
-        seats = per_cpu[self._seat_cpu]
-        if not self.overlapping:
-            return self._per_pool(seats)
+        seats = np.maximum(list(map(per_cpu.__getitem__, self._seat_cpu.tolist())), 0.0)
         density = (weights + _LEAST_WEIGHT) / np.maximum(self.sizes, 1)
         return density * self._per_pool(seats / self._per_cpu(density))
 

@@ -189,7 +189,7 @@ class SystemdBackend(CgroupV2Backend):
 
     def _follow_arrivals(self, doorbell_rang: bool = False) -> None:
         before, layout = self._steward.other.layout, self._survey()
-        if self._tops(layout) != self._tops(before):
+        if layout != before and self._tops(layout) != self._tops(before):
             self._sampler.watch_other(self._tops(layout))
         # A unit may have come back under its old name.
         if doorbell_rang or layout != before:

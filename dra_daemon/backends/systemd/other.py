@@ -35,6 +35,8 @@ class Other:
         """At the last `read`, some unit was not on `cpus`."""
 
     def follow(self, layout: Layout) -> None:
+        if layout == self.layout:
+            return
         self.layout = layout
         for folder in self._files.keys() - set(layout.siblings):
             self._files.pop(folder)[1].close()

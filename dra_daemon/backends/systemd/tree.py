@@ -4,6 +4,7 @@ import ctypes
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,11 +53,8 @@ def survey(mount: Path, pools: frozenset[str], around_pools: frozenset[str]) -> 
     siblings: list[Path] = []
     foreign: list[Path] = []
     for level in levels:
-        for child in _children(level):
-            unit = unit_of(child)
-            if unit in pools:
-                continue
-            if unit in around_pools:
+        for child in _children(level, leaving_out=pools):
+            if unit_of(child) in around_pools:
                 levels.append(child)
             elif child.suffix in _WORKLOADS:
                 siblings.append(child)
@@ -65,12 +63,19 @@ def survey(mount: Path, pools: frozenset[str], around_pools: frozenset[str]) -> 
     return Layout(tuple(levels[1:]), tuple(siblings), tuple(foreign))
 
 
-def _children(folder: Path) -> list[Path]:
+def _children(folder: Path, leaving_out: frozenset[str] = frozenset()) -> list[Path]:
     try:
         with os.scandir(folder) as entries:
-            return [folder / name for name in sorted(e.name for e in entries if e.is_dir())]
+            names = sorted(entry.name for entry in entries if entry.is_dir())
+        return [_child(folder, name) for name in names if name.removeprefix("_") not in leaving_out]
     except FileNotFoundError:
         return []
+
+
+@lru_cache(maxsize=1024)
+def _child(folder: Path, name: str) -> Path:
+    """Making, hashing and comparing new paths would take most of a survey's time."""
+    return folder / name
 
 
 class Doorbell:
