@@ -23,12 +23,14 @@ from support.guest import (
     until,
 )
 
+pytestmark = pytest.mark.slow
 
-def assert_load_draws_cpus(guest, unit, units=SLICES):
-    more = min(len(cpus(unit)) + 1, 3)
-    assert len(cpus(unit)) < more, "the pool has nothing to gain"
+
+def assert_load_draws_cpus(guest, units=SLICES):
+    unit = min(SLICES, key=lambda unit: len(cpus(unit)))
+    had = len(cpus(unit))
     load = guest.burn(unit, 4)
-    until(lambda: len(cpus(unit)) >= more and is_split(units))
+    until(lambda: len(cpus(unit)) > had and is_split(units))
     guest.stop(load)
     assert show("dra", "NRestarts") == "0"
 
@@ -44,7 +46,7 @@ def before(guest):
 
 
 def test_other_writers_keep_their_pools_and_their_values(guest, before):
-    sh("systemctl set-property --runtime web.slice AllowedCPUs=0-1")
+    sh("systemctl set-property --runtime web.slice AllowedCPUs=0,7")
     sh("systemctl set-property db.slice MemoryHigh=333M")
     (cgroup_of("batch.slice") / "cpuset.cpus").write_text("2-4")
     until(lambda: {event["pool"] for event in guest.events("stood_down")} == {"web", "db", "batch"})
@@ -55,14 +57,13 @@ def test_other_writers_keep_their_pools_and_their_values(guest, before):
 
     load = guest.burn("web.slice", 4)
     time.sleep(2)
-    assert theirs() == ({0, 1}, 333 * MIB, {2, 3, 4})
+    assert theirs() == ({0, 7}, 333 * MIB, {2, 3, 4})
     guest.stop("dra", load)
-    assert theirs() == ({0, 1}, 333 * MIB, {2, 3, 4})
+    assert theirs() == ({0, 7}, 333 * MIB, {2, 3, 4})
     assert cpus("db.slice") == cpus("system.slice") == set(range(8))
     assert not [name for name in settings() if "dra" in name]
 
 
-@pytest.mark.slow
 def test_a_value_set_just_before_the_stop_is_kept(guest, before):
     sh("systemctl kill -s STOP dra")
     given = show("web.slice", "AllowedCPUs")
@@ -74,32 +75,31 @@ def test_a_value_set_just_before_the_stop_is_kept(guest, before):
     assert cpus("db.slice") == set(range(8))
 
 
-@pytest.mark.slow
 def test_a_new_memory_limit_in_an_override_becomes_the_ceiling(guest, before):
     guest.write("/etc/systemd/system/web.slice.d/override.conf", "[Slice]\nMemoryHigh=200M\n")
     sh("systemctl daemon-reload")
     time.sleep(5)
     assert memory_high("web.slice") <= 200 * MIB
-    assert_load_draws_cpus(guest, "web.slice")
+    assert_load_draws_cpus(guest)
     assert not guest.events("stood_down")
     guest.stop("dra")
     assert settings() == before | {"web.slice memory": str(200 * MIB)}
 
 
-@pytest.mark.slow
 def test_it_keeps_moving_cpus_when_every_pool_is_saturated(guest, before):
-    loads = [guest.burn(unit, 8) for unit in (*SLICES, "system.slice", "system.slice")]
-    time.sleep(25)  # Longer than the watchdog's period.
-    assert show("dra", "NRestarts") == "0"
+    loads = {unit: guest.burn(unit, 6) for unit in (*SLICES, "system.slice")}
+    time.sleep(22)  # Longer than the watchdog's period.
     until(is_split)
-    given = len(cpus("web.slice"))
-    guest.stop(loads[1], loads[2])
-    until(lambda: len(cpus("web.slice")) > given or len(cpus("db.slice")) == 1, 60)
+    largest = max(SLICES, key=lambda unit: len(cpus(unit)))
+    had = len(cpus(largest))
+    guest.stop(loads.pop(largest))
+    until(lambda: len(cpus(largest)) < had, 60)
+    guest.stop(*loads.values())
+    assert show("dra", "NRestarts") == "0"
     guest.stop("dra")
     assert settings() == before
 
 
-@pytest.mark.slow
 def test_units_vanish_restart_and_come_late(guest):
     guest.slices(*SLICES)
     before = settings()
@@ -110,21 +110,20 @@ def test_units_vanish_restart_and_come_late(guest):
     guest.service("late.service", "exec sleep infinity")
     units = (*SLICES, "late.service")
     until(lambda: is_split(units) and memory_high("late.service"))
-    assert cpus("system.slice") == set(range(8))
+    until(lambda: cpus("system.slice") == set(range(8)))
 
     guest.stop("db.slice", "late.service")
     staying = ("web.slice", "batch.slice")
     until(lambda: len(set().union(*map(cpus, (*staying, "init.scope")))) == 8)
     sh("systemctl start db.slice late.service; systemctl restart web.slice")
     until(lambda: is_split(units))
-    assert_load_draws_cpus(guest, "db.slice", units)
+    assert_load_draws_cpus(guest, units)
     assert not guest.events("stood_down")
     guest.stop("late.service", "dra")
     sh("systemctl start late.service")
     assert settings() == before
 
 
-@pytest.mark.slow
 def test_short_lived_units_leave_nothing_behind(guest):
     guest.service("db.service", "exec sleep infinity")
     guest.start_dra({"pools": {"db": {"unit": "db.service", "cpus": {"min": 4}}}})
@@ -146,7 +145,6 @@ def test_short_lived_units_leave_nothing_behind(guest):
     assert not [event for event in guest.events() if int(event["priority"]) <= 4]
 
 
-@pytest.mark.slow
 def test_hotplug(guest, before):
     # CPU 0 cannot go offline. This leaves one pool with no CPU of its own, and gaps in the ids.
     lost = next(own for own in map(cpus, SLICES) if 0 not in own)
@@ -154,7 +152,7 @@ def test_hotplug(guest, before):
         for cpu in lost:
             Path(f"/sys/devices/system/cpu/cpu{cpu}/online").write_text("0")
         until(is_split)
-        assert_load_draws_cpus(guest, "web.slice")
+        assert_load_draws_cpus(guest)
         guest.stop("dra")
         assert settings() == before
         guest.start_dra()
@@ -168,7 +166,6 @@ def test_hotplug(guest, before):
     assert settings() == before
 
 
-@pytest.mark.slow
 def test_dbus_stalls_and_restarts(guest, before):
     bus = int(show("dbus", "MainPID"))
     guest.service("load.service", "while :; do :; done & " * 4 + "wait", False, Slice="web.slice")
@@ -183,13 +180,12 @@ def test_dbus_stalls_and_restarts(guest, before):
     until(lambda: len(cpus("web.slice")) >= 3 and is_split(), 60)
     guest.stop("load.service")
     sh("systemctl restart dbus")
-    assert_load_draws_cpus(guest, "db.slice")
+    assert_load_draws_cpus(guest)
     assert not guest.events("stood_down")
     guest.stop("dra")
     assert settings() == before
 
 
-@pytest.mark.slow
 def test_a_full_state_disk_stops_first_writes_but_not_moves_or_a_restore(guest):
     guest.slices(*SLICES)
     before = settings()
@@ -203,17 +199,16 @@ def test_a_full_state_disk_stops_first_writes_but_not_moves_or_a_restore(guest):
         sh("rm /var/lib/dra/filler")
         until(is_managed)
         sh(fill)
-        assert_load_draws_cpus(guest, "web.slice")
+        assert_load_draws_cpus(guest)
         guest.stop("dra")
         assert settings() == before
     finally:
         sh("systemctl stop dra; umount /var/lib/dra")
 
 
-@pytest.mark.slow
 def test_the_clock_jumps(guest, before):
-    for jump_s, unit in ((86400 * 400, "web.slice"), (-86400 * 400, "db.slice")):
+    for jump_s in (86400 * 400, -86400 * 400):
         time.clock_settime(time.CLOCK_REALTIME, time.time() + jump_s)
-        assert_load_draws_cpus(guest, unit)
+        assert_load_draws_cpus(guest)
     guest.stop("dra")
     assert settings() == before

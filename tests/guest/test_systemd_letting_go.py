@@ -57,8 +57,7 @@ def kill_dra(sent=signal.SIGKILL):
 @pytest.mark.parametrize("kills", [1, pytest.param(20, marks=pytest.mark.slow)])
 def test_sigkill_under_load(guest, before, kills):
     guest.start_dra(three_pools())
-    guest.run("""exec python3 -c 'held = b"x" * 200 * 2**20; input()' <>/run/fifo""", "web.slice",
-              ExecStartPre="-/usr/bin/mkfifo /run/fifo")  # fmt: skip
+    guest.run("""sleep infinity | python3 -c 'held = b"x" * 200 * 2**20; input()'""", "web.slice")
     ooms = oom_kills()
     for turn in range(kills):
         until_managed()

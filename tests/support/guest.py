@@ -186,6 +186,11 @@ class Guest:
     def clean_up(self):
         sh(f"systemctl stop dra dra-release {shlex.join(self._units)}", check=False)
         print(self.journal())
+        for drop_in in RUNTIME_DROP_INS.glob("*/50-AllowedCPUs.conf"):
+            # Merely deleting it would leave the unit's tasks where they are.
+            every = "$(cat /sys/devices/system/cpu/possible)"
+            unit = shlex.quote(drop_in.parent.stem)
+            sh(f"systemctl set-property --runtime {unit} AllowedCPUs={every}", check=False)
         for path in self._files:
             path.unlink(missing_ok=True)
         persistent = UNIT_FILES.with_suffix(".control")
