@@ -12,6 +12,7 @@ from dra_daemon.backends.interface import Host, PoolFacts
 from dra_daemon.config.rules import check_limit_order
 from dra_daemon.config.schedule import variants
 from dra_daemon.config.schema import Config, Pool
+from dra_daemon.control.look import Look
 from dra_daemon.control.overrides import Overrides, Pin
 from dra_daemon.control.placement import Placer
 from dra_daemon.errors import DraError, PolicyKeyError
@@ -71,24 +72,67 @@ def check_limits(config: Config, host: Host) -> None:
         _check_minimums(variant, host, {})
 
 
-def check_overrides(new: Overrides, old: Overrides, config: Config, host: Host) -> None:
-    """Raise `DraError` if what `new` adds cannot be met."""
-    names = [facts.name for facts in host.pools]
+def check_overrides(
+    new: Overrides, old: Overrides, config: Config, host: Host, last: Look | None = None
+) -> None:
+    """Raise `DraError` if what `new` adds cannot be met. A pool need not be running now."""
+    names = list(dict.fromkeys((*config.pools, *(facts.name for facts in host.pools))))
     pins = {name: pin for name, pin in new.pins.items() if old.pins.get(name) != pin}
     for name in (*(new.paused - old.paused), *pins):
         if name not in names:
             raise DraError(f"there is no pool {name!r}; the pools are {', '.join(names)}")
-    for name, pin in pins.items():
-        if pin.cpus and config.pool(name).cpus is None:
-            raise DraError(f"dra does not manage {name}'s CPUs; remove its `cpus: off` first")
-        if pin.memory_bytes and config.pool(name).memory is None:
-            raise DraError(f"dra does not manage {name}'s memory; give it a `memory:` key first")
-    if pins:
-        try:
-            _check_minimums(config, host, new.pins)
-        except PolicyKeyError as error:
-            shortage = error.problem.partition(";")[0]
-            raise DraError(f"with this pin {shortage}; pin less, or unpin another pool") from None
+    if not pins:
+        return
+    absent = (new.pins.keys() & config.pools.keys()) - {facts.name for facts in host.pools}
+    host = replace(host, pools=(*map(PoolFacts, sorted(absent)), *host.pools))
+    placer = Placer(host, config, strict=False)
+    for facts, unit_cap in zip(host.pools, placer.unit_caps, strict=True):
+        pin = pins.get(facts.name, Pin())
+        if pin.cpus:
+            _check_cpu_pin(pin.cpus, config.pool(facts.name), facts, placer, unit_cap)
+        if pin.memory_bytes:
+            _check_memory_pin(pin.memory_bytes, config, host, facts, last)
+    try:
+        _check_minimums(config, host, new.pins)
+    except PolicyKeyError as error:
+        shortage = error.problem.partition(";")[0]
+        raise DraError(f"with this pin {shortage}; pin less, or unpin another pool") from None
+
+
+def _check_cpu_pin(cpus: int, pool: Pool, facts: PoolFacts, placer: Placer, unit_cap: int) -> None:
+    name, per_unit = facts.name, placer.cpus_per_unit
+    if pool.cpus is None:
+        raise DraError(f"{name} has `cpus: off`; remove that from the policy first")
+    units = math.ceil(cpus / per_unit)
+    if pool.numa_nodes and units > unit_cap:
+        raise DraError(f"{name}'s numa_nodes have {unit_cap * per_unit} CPUs for it; pin no more")
+    if facts.max_cpus and units * per_unit > facts.max_cpus:
+        most = facts.max_cpus // per_unit * per_unit
+        raise DraError(f"the host's own settings allow {name} at most {most} CPUs; pin no more")
+    if units * per_unit < (least := max(facts.min_cpus, len(facts.pinned_cpus))):
+        raise DraError(f"the host's own settings give {name} at least {least} CPUs; pin no less")
+
+
+def _check_memory_pin(
+    size_bytes: int, config: Config, host: Host, facts: PoolFacts, last: Look | None
+) -> None:
+    name = facts.name
+    if name not in config.pools or not host.memory_bytes:
+        raise DraError(f"{name}'s memory cannot be managed here; pin only --cpus")
+    if config.pools[name].memory is None:
+        raise DraError(f"dra does not manage {name}'s memory; give it a `memory:` key first")
+    if facts.memory_ceiling_bytes and size_bytes > facts.memory_ceiling_bytes:
+        raise DraError(
+            f"the host's own settings limit {name} to {format_size(facts.memory_ceiling_bytes)}; "
+            "pin no more, or raise that limit first"
+        )
+    if last and last.sample.memory and name in last.pools:
+        held_bytes = last.sample.memory.unreclaimable_bytes[last.pools.index(name)]
+        if size_bytes < held_bytes:
+            raise DraError(
+                f"{name} holds {format_size(held_bytes)} that cannot be freed, and would freeze "
+                f"under {format_size(size_bytes)}; pin more than it holds"
+            )
 
 
 def _check_minimums(config: Config, host: Host, pins: Mapping[str, Pin]) -> None:
@@ -157,6 +201,8 @@ def _unit_range(
     # Percentages round down, so that minimums adding up to 100% fit every host.
     least = int(pin.cpus or pool.cpus.min.of(host_cpus))
     most = int(pin.cpus or (pool.cpus.max.of(host_cpus) if pool.cpus.max else host_cpus))
+    if facts.max_cpus:  # It may have been lowered since the policy or the pin was checked.
+        least = min(least, facts.max_cpus - facts.max_cpus % placer.cpus_per_unit)
     least_units = max(
         math.ceil(max(least, facts.min_cpus, 1) / placer.cpus_per_unit),
         sum(not facts.pinned_cpus.isdisjoint(unit) for unit in placer.units)
