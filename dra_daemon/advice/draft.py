@@ -11,7 +11,7 @@ from dra_daemon.units import format_size
 
 _HEAD = """\
 # The policy of dra, first written by `dra init`. Every key is in dra.yaml(5).
-# After an edit:  dra check && systemctl reload dra
+# After an edit:  dra check && dra reload
 
 # Watch, learn and log the moves, but change nothing. Set to false to go live.
 dry_run: true
@@ -33,9 +33,11 @@ _NOTHING_FOUND = """\
 """
 
 
-def pools_that_fit(cores: int) -> int:
+def chosen(candidates: Sequence[Candidate], cores: int) -> Sequence[Candidate]:
     """Every pool holds a core, `other` too. Half of the host should stay free to move."""
-    return max(1, cores // 2 - 1)
+    if any(candidate.key == "pset" for candidate in candidates):
+        return candidates  # A set that is left out keeps all its CPUs.
+    return candidates[: max(1, cores // 2 - 1)]
 
 
 def draft(candidates: Sequence[Candidate], cores: int) -> str:
@@ -50,11 +52,13 @@ def _editor_hint() -> list[str]:
 def _pools(candidates: Sequence[Candidate], cores: int) -> Iterator[str]:
     if not candidates:
         yield _NOTHING_FOUND
-    taken, fitting = {OTHER}, pools_that_fit(cores)
+    taken, fitting = {OTHER}, len(chosen(candidates, cores))
     for rank, candidate in enumerate(candidates):
         if rank == fitting:
             yield f"  # With {cores} cores, more pools would leave little to move. Also found:"
-        use = f"{candidate.busy_cpus:.1f} CPUs, {format_size(candidate.memory_bytes)}"
+        use = f"{candidate.busy_cpus:.1f} CPUs"
+        if candidate.memory_bytes:
+            use += f", {format_size(candidate.memory_bytes)}"
         lines = (
             f"{_new_name(candidate.target, taken)}:  # was using {use}",
             f"  {candidate.key}: {_scalar(candidate.target)}",
@@ -66,7 +70,7 @@ def _pools(candidates: Sequence[Candidate], cores: int) -> Iterator[str]:
 
 
 def _new_name(target: str, taken: set[str]) -> str:
-    stem = re.sub(r"^system-|\.(slice|service)$", "", target).replace(r"\x2d", "-")
+    stem = re.sub(r"^(system-|pset_)|(\.slice|\.service|_p?set)$", "", target).replace(r"\x2d", "-")
     stem = re.sub(r"\W+", "-", stem, flags=re.ASCII).strip("-")[:64] or "pool"
     name, number = stem, 1
     while name in taken or name.lower() == "null":

@@ -12,6 +12,7 @@ from dra_daemon.advice.conflicts import cpu_quotas, pinned_threads, rival_progra
 from dra_daemon.advice.finding import Finding
 from dra_daemon.advice.room import Room, measure_room, room_findings
 from dra_daemon.advice.tree import pool_folders, unlisted
+from dra_daemon.backends.direct.files import given_roots
 from dra_daemon.backends.interface import Host
 from dra_daemon.backends.linux.files import Roots
 from dra_daemon.backends.registry import backend_name, open_backend
@@ -33,8 +34,9 @@ class Review(Struct, frozen=True):
 def review(config: Config) -> Review:
     """Raises PolicyKeyError for whatever would stop the daemon from starting."""
     name = backend_name(config)
+    roots = Roots() if name == "systemd" else Roots(**given_roots())
     with closing(open_backend(name, config.state_dir)) as backend:
-        return review_host(config, name, backend.inspect(config), Roots())
+        return review_host(config, name, backend.inspect(config), roots)
 
 
 def review_host(config: Config, backend: str, host: Host, roots: Roots) -> Review:

@@ -17,13 +17,12 @@ from dra_daemon.errors import DraError
 def init(config_path: Path, only_print: bool) -> None:
     """Write a policy for this host, in dry-run.
 
-    Its pools are the host's slices and busy services, watched for a second. An existing file is
-    never overwritten.
+    Its pools are the host's slices and busy services, or its processor sets, watched for a second.
+    An existing file is never overwritten.
     """
-    import psutil
-
     from dra_daemon.advice.discover import discover
-    from dra_daemon.advice.draft import draft, pools_that_fit
+    from dra_daemon.advice.draft import chosen, draft
+    from dra_daemon.backends.direct.files import given_roots
     from dra_daemon.backends.linux.files import Roots
     from dra_daemon.config.document import policy_files
     from dra_daemon.config.wording import printable
@@ -33,19 +32,21 @@ def init(config_path: Path, only_print: bool) -> None:
             f"{config_path} exists, and init never overwrites. "
             "Edit it, or see a fresh draft with `dra init --print`."
         )
-    candidates = discover(Roots())
-    cores = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
-    text = draft(candidates, cores)
+    found = discover(Roots(**given_roots()))
+    text = draft(found.candidates, found.cores)
     if only_print:
         click.echo(text, nl=False)
         return
     _create(config_path, text)
-    targets = ", ".join(candidate.target for candidate in candidates[: pools_that_fit(cores)])
+    pools = chosen(found.candidates, found.cores)
+    targets = ", ".join(pool.target for pool in pools)
     click.echo(f"Wrote {config_path}, in dry-run. Pools: {targets or 'none found; add yours'}.")
     for drop_in in policy_files(config_path)[1:]:
         click.echo(f"{printable(str(drop_in))} is merged over it, and may turn dry-run off.")
     if config_path == DEFAULT_CONFIG:
-        click.echo("Set the weights, run `dra check`, then `systemctl reload-or-restart dra`.")
+        uses_systemd = all(pool.key == "unit" for pool in pools)
+        start = "`systemctl reload-or-restart dra`" if uses_systemd else "start or reload dra"
+        click.echo(f"Set the weights, run `dra check`, then {start}.")
     else:
         click.echo(
             f"Set the weights, then run `dra check --config {shlex.quote(str(config_path))}`."
@@ -53,8 +54,15 @@ def init(config_path: Path, only_print: bool) -> None:
 
 
 def _create(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    file = path.open("x", encoding="utf-8")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("x", encoding="utf-8")
+    except PermissionError:
+        raise
+    except OSError as error:
+        raise DraError(
+            f"cannot create {path} ({error.strerror}). Name another file with --config."
+        ) from None
     try:
         with file:
             file.write(text)

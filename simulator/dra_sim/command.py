@@ -24,7 +24,7 @@ _PATH = click.Path(path_type=Path, readable=False)
 @click.option("--timeline", metavar="CSV", type=_PATH, help="Write one policy's allocations here.")
 @click.option("--traces", metavar="DIR", type=_PATH, help="The folder of public request traces.")
 @click.option("--recorded", is_flag=True, help="Replay this host's recorded history.")
-@click.option("--config", "config_path", type=_PATH, help="With --recorded: the policy to try.")
+@click.option("--config", "config_path", type=_PATH, help="FILE, or a policy for --recorded.")
 @click.option("--list", "listing", is_flag=True, help="List built-in scenarios and policies.")
 @click.option("--print", "printing", is_flag=True, help="Print a built-in scenario's file.")
 def simulate(
@@ -43,10 +43,14 @@ def simulate(
 
     FILE is a policy file with `simulation:`. Try `dra simulate demo`.
     """
+    if config_path and not (recorded or source):
+        source, config_path = str(config_path.absolute()), None
     if not listing and (source is not None) == recorded:
         raise click.UsageError("give either a scenario or --recorded; try `dra simulate demo`")
     if config_path and not recorded:
-        raise click.UsageError("--config goes with --recorded; a scenario file needs no option")
+        raise click.UsageError("give the scenario once: as an argument, or with --config")
+    if timeline == Path("-"):
+        raise click.UsageError("--timeline needs a file, since the results go to standard output")
     if timeline and len(policies) > 1:
         raise click.UsageError("--timeline is for one policy; give --policy once")
 

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from dra_daemon.advice.conflicts import rival_programs
@@ -6,8 +8,10 @@ from dra_daemon.advice.draft import draft
 from dra_daemon.advice.review import review_host
 from dra_daemon.backends.interface import Host, PoolFacts
 from dra_daemon.backends.linux.files import Roots
+from dra_daemon.errors import DraError
 from dra_daemon.units import GIB
 from support.linux_tree import LinuxTree, machine, write_files
+from support.solaris_host import SolarisHost
 
 POLICY = """
 pools:
@@ -122,7 +126,7 @@ def test_init_takes_slices_and_busy_services(read, tree):
         tree.use_cpu("system.slice/db.service", 2 * seconds)
         tree.use_cpu("system.slice/ssh.service", seconds)
 
-    candidates = discover(roots(tree), work)
+    candidates = discover(roots(tree), work).candidates
     config = read(draft(candidates, cores=8))
     assert config.dry_run
     assert {name: pool.unit for name, pool in config.pools.items()} == {
@@ -141,9 +145,33 @@ def test_init_writes_any_cgroup_name_as_text(read, tmp_path):
     paths = ["/a: b #c", "/a-b-c", "/null", "/other", "/é'\"\\"]
     for path in paths:
         tree.add_cgroup(path)
-    config = read(draft(discover(roots(tree), lambda _: None), cores=64))
+    config = read(draft(discover(roots(tree), lambda _: None).candidates, cores=64))
     assert sorted(pool.cgroup for pool in config.pools.values()) == sorted(paths)
 
 
 def test_init_on_an_empty_host_still_writes_a_valid_policy(read):
     assert read(draft([], cores=2)).pools["users"].optional
+
+
+def test_init_finds_processor_sets(read, tmp_path, monkeypatch):
+    psets = {"pset_default": [0], "batch_set": [1], "web_set": [2], "SUNWtmp_zone": [3]}
+    host = SolarisHost(tmp_path / "bin", psets)
+    monkeypatch.setenv("PATH", str(host.bin))
+    host.set("psets", "web_set", threads=4)
+    found = discover(Roots(), lambda _: time.sleep(0.1))
+    pools = read(draft(found.candidates, found.cores)).pools
+    assert [(name, pool.pset) for name, pool in pools.items()] == [
+        ("web", "web_set"),
+        ("batch", "batch_set"),
+    ]
+    host.set(enabled=False)
+    with pytest.raises(DraError, match="pooladm -e"):
+        discover(Roots())
+
+
+def test_init_needs_no_proc_but_says_when_it_sees_no_cpus(tree, tmp_path):
+    absent = tmp_path / "absent"
+    found = discover(Roots(tree.mount, absent, tree.sysfs), lambda _: None)
+    assert found.cores == len({cpu.core for cpu in tree.cpus})
+    with pytest.raises(DraError, match="shows no CPUs"):
+        discover(Roots(tree.mount, absent, absent))

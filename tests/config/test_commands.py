@@ -4,6 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from dra_daemon.cli import dra
+from support.linux_tree import LinuxTree, write_files
 
 SCENARIO = """\
 simulation: {cpus: 16, trace: demand.csv}
@@ -60,3 +61,22 @@ def test_init_writes_a_valid_policy_and_never_overwrites(tmp_path):
         assert (result.exit_code, "never overwrites" in result.stderr) == (1, True)
     assert path.read_text() == "mine"
     assert not link.exists()
+
+
+def test_init_and_check_look_where_the_backend_does(tmp_path, monkeypatch):
+    tree = LinuxTree(tmp_path / "host")
+    tree.add_cgroup("/web")
+    write_files(tree.folder("/web"), {"cpu.max": "50000 100000"})
+    for variable, folder in tree.environment.items():
+        monkeypatch.setenv(variable, folder)
+    path = tmp_path / "dra.yaml"
+    assert "Pools: /web." in run("init", "--config", path).stdout
+    assert "quota" in run("check", "--config", path).stdout.lower()
+
+
+def test_simulate_also_takes_its_scenario_as_config(write):
+    write(TRACE, "demand.csv")
+    path = write(SCENARIO)
+    options = "--policy", "reactive", "--json"
+    results = json.loads(run("simulate", "--config", path, *options).stdout)
+    assert results == json.loads(run("simulate", path, *options).stdout)
