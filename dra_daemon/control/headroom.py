@@ -33,6 +33,7 @@ class Headroom:
         self._growth_per_s = self._stall_bytes = self._stall_until_s = self._stride_bytes = zeros
         self._at_rest: tuple[Floats, Floats] | None = None
         """The unreclaimable memory and the limits, when neither needed watching."""
+        self._found_at_rest: MemorySample | None = None
         self.floor_bytes = zeros
         """No limit is lowered past this."""
         self.wanted_bytes = zeros
@@ -47,13 +48,13 @@ class Headroom:
         if self._slots:
             self.floor_bytes = self.wanted_bytes = unreclaimable
             return
-        if (
-            self._at_rest
-            and limit_bytes is self._at_rest[1]
-            and np.abs(unreclaimable - self._at_rest[0]).max() < _DRIFT_BYTES
-            and memory.waiting.max() <= _STALL_RATIO
-        ):
-            return
+        if self._at_rest and limit_bytes is self._at_rest[1]:
+            if memory is self._found_at_rest:
+                return
+            drift = np.abs(unreclaimable - self._at_rest[0]).max()
+            if drift < _DRIFT_BYTES and memory.waiting.max() <= _STALL_RATIO:
+                self._found_at_rest = memory
+                return
         margin = np.maximum(unreclaimable * _HEADROOM_RATIO, _LEAST_HEADROOM_BYTES)
         self.floor_bytes = self.wanted_bytes = unreclaimable + margin
         if not self.rescues:

@@ -49,6 +49,8 @@ class MemoryLedger:
         """When each pool was last asked to shrink, and from what limit."""
         self._offer: tuple[tuple[object, ...], _Terms] | None = None
         """The last terms, after the arrays that they were worked out from."""
+        self._market: tuple[MemorySample, _Terms, MemoryMarket] | None = None
+        """The last market, after what it was made of."""
         self._stalled = np.zeros(len(roster.names), dtype=bool)
         self._read_from: tuple[int | None, ...] = ()
         self._live = self._requested = self._intended_before
@@ -69,7 +71,6 @@ class MemoryLedger:
 
     def open(self, sample: Sample, memory: MemorySample, mean: MemorySample) -> MemoryMarket:
         """The market as the policy should see it. Safety goes by `memory`, the latest sample."""
-        block = self._block
         self._read_limits(sample)
         self._follow_budget(memory.unmanaged_bytes)
         if self._backoff.resting:
@@ -78,17 +79,23 @@ class MemoryLedger:
             self._adopt(memory)
         self._headroom.update(sample, memory, self._live)
 
-        busy = mean.working_set_bytes / block
         inputs = self._headroom.wanted_bytes, self.held, self._most, self._live
         if not (self._offer and all(map(operator.is_, inputs, self._offer[0]))):
-            self._offer = inputs, self._terms(busy)
-        held, minimum, maximum, limit = self._offer[1]
+            self._offer = inputs, self._terms(mean.working_set_bytes / self._block)
+        terms, last = self._offer[1], self._market
+        if not (last and last[0] is memory is mean and last[1] is terms):
+            last = self._market = mean, terms, self._market_of(terms, memory, mean)
+        return last[2]
+
+    def _market_of(self, terms: _Terms, memory: MemorySample, mean: MemorySample) -> MemoryMarket:
+        block = self._block
+        held, minimum, maximum, limit = terms
         return MemoryMarket(
             held,
             minimum,
             maximum,
             self._bounds.transfer_cost,
-            busy,
+            mean.working_set_bytes / block,
             mean.waiting,
             limit,
             memory.used_bytes / block,

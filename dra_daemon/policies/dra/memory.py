@@ -18,7 +18,7 @@ from dra_daemon.policies.rows import export_row, import_row
 
 _MODEL_VERSION = 1
 _LEAST_GAP_S = 0.9
-_CALM_GAP_S = 10.0
+_CALM_GAP_S = growth.HORIZON_S
 _CALM_BLOCKS = 0.25
 _CALM_TASKS = 0.002
 _FULL_BLOCKS = 0.1
@@ -52,11 +52,16 @@ class MemoryTrader:
         self._stall_s = self._refaults = self._zeros = np.zeros(pools)
         self._elapsed_s = self._latest_s = self._unmoved_s = 0.0
         self._valued: tuple[MemoryMarket, Floats, Proposal] | None = None
+        self._still: MemoryMarket | None = None
+        """The last market, if it was calm and free of stalls."""
 
     def propose(self, seen: Observation) -> Proposal | None:
         memory = seen.memory
         assert memory
         self._elapsed_s += seen.elapsed_s
+        if memory is self._still and self._elapsed_s < _CALM_GAP_S:
+            return None
+        self._still = None
         self._latest_s += seen.elapsed_s
         if np.count_nonzero(memory.waiting):
             self._stall_s = self._stall_s + memory.waiting * seen.elapsed_s
@@ -73,6 +78,8 @@ class MemoryTrader:
             proposal = self._trade(memory, prices)
             self._unmoved_s *= proposal.counts is memory.held
             self._valued, self._elapsed_s = (memory, prices, proposal), 0.0
+        elif self._stall_s is self._zeros:
+            self._still = memory
         self._stall_s = self._refaults = self._zeros
         self._latest_s = 0.0
         return proposal
