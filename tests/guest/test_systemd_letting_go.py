@@ -160,9 +160,11 @@ def test_hold_keeps_the_split_until_a_restore_which_needs_no_policy(guest, befor
     assert "another dra is running" in second.stderr
     sh("systemctl restart dra")
     until_managed()
+    guest.stop("web.slice")
     guest.stop("dra", "dra-release")
+    sh("systemctl start web.slice")
     assert limits_are_lifted()
-    assert is_split()
+    assert is_split(SLICES[1:])
     guest.policy("pools: [")
     sh("dra restore")
     assert settings() == before

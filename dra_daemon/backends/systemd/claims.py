@@ -91,14 +91,19 @@ class Claims:
         return failed
 
     def release(self, wanted: Callable[[Setting], bool], reload: bool = True) -> None:
-        """Put back the originals of the settings that `wanted` picks, memory limits first."""
+        """Put back the originals of the settings that `wanted` picks, memory limits first.
+
+        Without `reload`, systemd rereads its files only if a value depends on that.
+        """
         running = running_units(self._roots.mount) if self.notes else {}
         problems = []
         for resource in ("memory", "cpu"):
             chosen = [s for s in self.notes if s.resource == resource and wanted(s)]
             for setting in chosen:
                 self.audit(setting, self._folder(setting, running))
-            problems += self._restore([s for s in chosen if s in self.notes], running)
+            chosen = [setting for setting in chosen if setting in self.notes]
+            reload = reload or not all(self._folder(setting, running) for setting in chosen)
+            problems += self._restore(chosen, running)
         self._undo.forget(())  # Deletes a record that only an earlier boot had use for.
         if reload and self._reload_owed:
             # Only now does systemd notice the deleted drop-ins, and reread the administrator's.

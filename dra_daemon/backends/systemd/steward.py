@@ -131,7 +131,8 @@ class Steward:
 
     def restore(self, keep_cpus: bool) -> None:
         self.other.cpus = None
-        self.claims.release(lambda setting: setting.resource == "memory" or not keep_cpus)
+        # A reload after every crash would also reset the count by which systemd gives up.
+        self.claims.release(lambda s: s.resource == "memory" or not keep_cpus, reload=not keep_cpus)
 
     def _tend(self) -> None:
         """Confine what has arrived, and give back what the policy no longer covers."""
