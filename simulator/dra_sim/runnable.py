@@ -84,7 +84,13 @@ def per_row(recording: Recording, by_span: list[int] | list[bool]) -> Floats:
 
 
 def is_live(recording: Recording) -> Flags:
-    return per_row(recording, [span.setting.mode == "live" for span in recording.spans]) > 0
+    """The rows in which dra's split was in force. A pause keeps it so, unless it is a dry run."""
+    live, paused = (
+        per_row(recording, [span.setting.mode == mode for span in recording.spans]) > 0
+        for mode in ("live", "paused")
+    )
+    differs = (recording.cpus > 0) & (recording.cpus != recording.live_cpus)
+    return live | (paused & ~differs.any(axis=1))
 
 
 def at_start(at_end: Floats) -> Floats:

@@ -148,3 +148,13 @@ def test_a_replay_tries_an_edit_and_a_smaller_host(taking_turns):
     assert as_is["dra"] < as_is["static"] / 2
     assert costs("cpus: 8", "cpus: 4")["dra"] > 2 * as_is["dra"]
     assert costs("weight: 5", "weight: 5, cpus: {max: 2}")["dra"] > 2 * as_is["dra"]
+
+
+def test_a_pause_is_not_taken_for_the_set_up_without_dra(tmp_path):
+    (tmp_path / "state").mkdir()
+    orders = {"version": 1, "content": {"overrides": {"all_paused": True}}}
+    (tmp_path / "state/overrides.json").write_text(json.dumps(orders))
+    found = findings("--config", record(tmp_path, TAKING_TURNS[:4], dry_run=False))
+    ours, without, _ = found["outcomes"]
+    assert found["moves"] == 0
+    assert (ours["basis"], without["name"]) == ("measured", "no split at all")
