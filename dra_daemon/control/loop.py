@@ -99,7 +99,7 @@ class Loop:
 
     def override(self, overrides: Overrides) -> None:
         """Raises `DraError`, and changes nothing, if what is new in them cannot be met."""
-        check_overrides(overrides, self._overrides_now, self._config_now, self.host)
+        check_overrides(overrides, self._overrides_now, self._config_now, self.host, self.last)
         self.overrides = overrides
         self._review(force=True)
         self._look_soon()
