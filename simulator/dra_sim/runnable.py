@@ -59,7 +59,8 @@ class Runnable(Struct, frozen=True):
         rivals = mean.sum(axis=1, keepdims=True) - mean
 
         def waiting(tasks: Floats) -> Floats:
-            return tasks * np.maximum(1 - host_cpus[:, None] / (tasks + rivals + 1e-9), 0.0)
+            served_ratio: Floats = host_cpus[:, None] / (tasks + rivals + 1e-9)
+            return tasks * np.maximum(1 - served_ratio, 0.0)
 
         in_burst, in_lull = waiting(self.burst_tasks), waiting(self.lull_tasks)
         return self.burst_ratio * in_burst + (1 - self.burst_ratio) * in_lull + self.other_waiting
@@ -90,7 +91,8 @@ def is_live(recording: Recording) -> Flags:
         for mode in ("live", "paused")
     )
     differs = (recording.cpus > 0) & (recording.cpus != recording.live_cpus)
-    return live | (paused & ~differs.any(axis=1))
+    in_force: Flags = live | (paused & ~differs.any(axis=1))
+    return in_force
 
 
 def at_start(at_end: Floats) -> Floats:
