@@ -3,7 +3,7 @@ BIN := .venv/bin
 # A folder of public traces for `make bench`; docs/benchmarks.md names them.
 TRACES ?=
 
-.PHONY: demo test lint test-vm test-vm-full soak bench bench-speed deb clean
+.PHONY: demo test lint test-install test-vm test-vm-full soak bench bench-kernel bench-speed deb clean
 
 demo: .venv/runtime
 	$(BIN)/dra simulate demo
@@ -17,10 +17,13 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-vm: .venv/dev
+test-install:
+	tests/install.sh --policy static
+
+test-vm:
 	tests/guest/run.sh
 
-test-vm-full: .venv/dev
+test-vm-full:
 	tests/guest/run.sh --full
 
 soak: .venv/dev
@@ -30,6 +33,9 @@ bench: .venv/dev
 	$(BIN)/python benchmarks/policies.py $(if $(TRACES),--traces $(TRACES))
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/paper.py
+
+bench-kernel: .venv/dev
+	$(BIN)/python benchmarks/kernel.py
 
 bench-speed: .venv/dev
 	$(BIN)/python benchmarks/speed.py
