@@ -46,10 +46,11 @@ def test_a_memory_pin_that_would_freeze_the_pool_is_refused(start):
     machine.groups["web"].anonymous = machine.groups["web"].wanted_anonymous = 3 * GIB
     daemon = start(machine, POOLS)
     daemon.run(3)
-    loop = daemon.loop
-    pinned = Overrides(pins={"web": Pin(memory_bytes=2 * GIB)})
     with pytest.raises(DraError, match="web holds 3GiB"):
-        check_overrides(pinned, Overrides(), loop.config, loop.host, loop.last)
+        daemon.loop.override(Overrides(pins={"web": Pin(memory_bytes=2 * GIB)}))
+    daemon.loop.override(Overrides(pins={"web": Pin(memory_bytes=4 * GIB)}))
+    daemon.run(5)
+    assert machine.groups["web"].limit == 4 * GIB
 
 
 def test_a_stopped_pool_can_be_pinned_for_when_it_starts(start):
