@@ -114,3 +114,27 @@ def test_the_explanation_adds_up():
         blend = sum(rule.strength * rule.output for rule in valuation.rules)
         assert blend == pytest.approx(valuation.gain)
         assert 0.3 < valuation.progress < 1
+
+
+@pytest.mark.parametrize("demands", [(4, 4, 2), (3, 6, 2), (1, 1, 9)])
+def test_flat_demand_that_just_fits_is_left_alone(demands):
+    def flat(s):
+        return {
+            f"p{row}": Tenant(1, 0.1, s.steady(cpus), clump=None)
+            for row, cpus in enumerate(demands)
+        }
+
+    result = run(scenario(12, flat), "dra")
+    assert result.cost == pytest.approx(0, abs=1e-9)
+    assert result.looks_per_second < 1.1
+
+
+def test_a_step_is_followed_though_the_pool_has_too_few_threads_to_show_a_queue():
+    def unseen(s):
+        return {
+            "few": Tenant(8, 0.05, s.switch(80, s.steady(6), s.steady(20)), clump=None, threads=4),
+            "other": Tenant(1, 1.0, s.switch(80, s.steady(24), s.steady(6)), clump=None),
+        }
+
+    # Nothing wakes the loop. Two seconds of backlog, drained in two more, would average 19.
+    assert run(scenario(32, unseen), "dra").waiting_by_pool["few"] < 19

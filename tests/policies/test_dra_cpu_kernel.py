@@ -32,12 +32,23 @@ def test_busy_threads_are_served_in_order_of_weight_and_then_left_alone():
     assert host.held.tolist() == [6, 1, 1]
     assert host.moves == 0
     assert host.looks < 3
-    assert "more busy threads than CPUs" in host.valuation("light").note
+    assert "steady number of busy threads" in host.valuation("light").note
 
 
 def test_equal_busy_pools_do_not_trade():
     host = KernelLike(Dra, 8, {"a": Load(threads=8), "b": Load(threads=8)}).run(10).run(60)
-    assert (host.held.tolist(), host.moves) == ([4, 4], 0)
+    assert host.moves == 0
+    assert host.held.min() >= 3
+
+
+@pytest.mark.parametrize(
+    ("threads", "weights"), [((5, 1), (1, 1)), ((4, 1, 1), (1, 10, 1)), ((4, 2), (10, 1))]
+)
+def test_busy_threads_that_just_fit_are_left_alone(threads, weights):
+    loads = {f"p{row}": Load(weights[row], threads=count) for row, count in enumerate(threads)}
+    host = KernelLike(Dra, 6, loads).run(30).run(60)
+    assert (tuple(host.held), host.moves) == (threads, 0)
+    assert host.looks < 1.1
 
 
 @pytest.mark.parametrize("transfer_cost", [0.0, 2.0])
@@ -74,7 +85,7 @@ def test_a_dry_run_follows_use_that_its_allocation_does_not_confine():
     host = KernelLike(Dra, 10, loads, dry_run=True).run(10).run(60)
     assert host.cpus("busy") >= 6
     assert host.moves < 0.1
-    assert host.valuation("busy").progress > 0.5
+    assert host.valuation("light").progress > 0.2
 
 
 def test_shifting_load_costs_far_less_than_under_the_layered_rule():

@@ -5,6 +5,7 @@ trades. docs/learning.md explains each step.
 """
 
 import math
+import operator
 
 import numpy as np
 from msgspec.structs import astuple
@@ -12,9 +13,10 @@ from msgspec.structs import astuple
 from dra_daemon.arrays import Counts, Floats
 from dra_daemon.policies.dra import cpu_model
 from dra_daemon.policies.dra.cpu_curves import LEVELS, Curves
-from dra_daemon.policies.dra.cpu_demand import Demand, Step
+from dra_daemon.policies.dra.cpu_demand import PRIOR_JOB_S, Demand, Step
+from dra_daemon.policies.dra.cpu_limits import STEP_S
 from dra_daemon.policies.dra.cpu_prices import Prices, Pricing
-from dra_daemon.policies.dra.cpu_queues import STEP_S, Queues, Reading
+from dra_daemon.policies.dra.cpu_queues import Queues, Reading
 from dra_daemon.policies.dra.cpu_rhythm import Rhythm
 from dra_daemon.policies.exchange import exchange_nearby
 from dra_daemon.policies.interface import (
@@ -29,9 +31,11 @@ from dra_daemon.policies.interface import (
 
 _ALERT_S = 3.0
 """Looks stay quick for this long after the last sign that a move could help."""
+_SETTLED_S = 10.0
+"""A queue that has been out of sight this long shows nothing new at a quick look."""
 _UNCHANGED_TASKS = 0.2
-_REVALUE_AFTER_S = 10.0
-_LESSON_LOOKS, _LESSON_S = 30, 30.0
+_REVALUE_AFTER_S = 30.0
+_LESSON_LOOKS, _LESSON_S = 30, 60.0
 _GOING_RATE_MEMORY_S = 2.5
 _NEEDED_FROM = 0.5
 """A unit counts as needed once half of it would be used."""
@@ -77,13 +81,15 @@ class CpuTrader:
         burst_is_due = time_s >= self._first_beat_s
         level = self._anticipate(time_s) if burst_is_due else demand.level
         self._curves.fire(level)
-        priced = self._current_pricing(seen).prices(cpu, now, demand, level, self._going_rate)
+        priced = self._current_pricing(seen, now).prices(cpu, now, demand, level, self._going_rate)
         proposal = self._trade(priced, cpu, now, seen.elapsed_s)
 
         if (
             burst_is_due
             or proposal.counts is not cpu.held
-            or np.count_nonzero(now.pressed & (cpu.held < cpu.maximum))
+            or np.count_nonzero(
+                now.pressed & (cpu.held < cpu.maximum) & (demand.hidden_s < _SETTLED_S)
+            )
         ):
             self._alert_until_s = time_s + _ALERT_S
         self._last = seen, now, priced
@@ -94,16 +100,25 @@ class CpuTrader:
         """Most looks at a calm host end here."""
         if self._last is None or seen.woken or not self.wake_on_pressure:
             return False
-        before = self._last[0]
+        before, then = self._last[:2]
+        if True in then.hiding.tolist():
+            return False
         if seen.time_s >= min(before.time_s + _REVALUE_AFTER_S, self._first_beat_s):
             return False
-        change = seen.cpu.busy + seen.cpu.waiting - self._queues.tasks
-        return _terms(seen) == _terms(before) and not np.count_nonzero(
-            np.abs(change) > _UNCHANGED_TASKS
+        # In plain Python, as numpy's code is cold after a second's sleep.
+        tasks = map(operator.add, seen.cpu.busy.tolist(), seen.cpu.waiting.tolist())
+        change = max(map(abs, map(operator.sub, tasks, self._queues.tasks.tolist())))
+        return change <= _UNCHANGED_TASKS and all(
+            new is old or new.tobytes() == old.tobytes()
+            for new, old in zip(_terms(seen), _terms(before), strict=True)
         )
 
-    def _current_pricing(self, seen: Observation) -> Pricing:
-        inputs = seen.weights, seen.cpu.transfer_cost, self._demand.job_s
+    def _current_pricing(self, seen: Observation, now: Reading) -> Pricing:
+        job_s = self._demand.job_s
+        if np.count_nonzero(now.standing):
+            # Busy threads have no job length, so they rank by weight alone.
+            job_s = np.where(now.standing, PRIOR_JOB_S, job_s)
+        inputs = seen.weights, seen.cpu.transfer_cost, job_s
         key = b"".join(map(np.ndarray.tobytes, inputs))
         if self._pricing is None or self._pricing[0] != key:
             self._pricing = key, Pricing(*inputs)
@@ -117,7 +132,10 @@ class CpuTrader:
     def _rates(self, priced: Prices, units: Counts) -> Floats:
         """What each of these units, counted from 1, saves its pool per second."""
         margins = units - (priced.need + _NEEDED_FROM)[:, None]
-        return priced.per_s[:, None] * self._curves.chance(margins)
+        chances = self._curves.chance(margins)
+        if priced.certain is not None:
+            chances = np.where(priced.certain[:, None], margins < 0.0, chances)
+        return priced.per_s[:, None] * chances
 
     def _trade(self, priced: Prices, cpu: Market, now: Reading, elapsed_s: float) -> Proposal:
         reach, most_saved = 8, priced.most_saved[:, None]
@@ -153,7 +171,7 @@ class CpuTrader:
         # A look stands for all the time since the last, but a burst only for its own step.
         gaps = np.minimum(gaps_s, _REVALUE_AFTER_S)[:, None]
         weights = np.where(steps.span_s > 1.5 * STEP_S, gaps, steps.span_s) / STEP_S
-        self._curves.learn(steps.expected, steps.deviation, weights * ~steps.unmeasured)
+        self._curves.learn(steps.expected, steps.deviation, weights * ~steps.misleading)
         arrivals = (steps.expected + steps.surprise).T.tolist()
         for rhythm, its_levels, its_arrivals in zip(
             self._rhythms, np.array(levels).T.tolist(), arrivals, strict=True
@@ -181,7 +199,7 @@ class CpuTrader:
             return []
         seen, now, priced = self._last
         rates = self._rates(priced, np.arange(1, self._setup.cpu_units + 2)[None, :])
-        progress = self._curves.progress()
+        progress = np.where(now.standing, 1.0, self._curves.progress())
         return [
             Valuation(
                 pool,
@@ -199,6 +217,9 @@ class CpuTrader:
 
     def _fired_rules(self, row: int, held: int, priced: Prices) -> tuple[FiredRule, ...]:
         """Their outputs, weighted by strength, add up to the gain."""
+        if priced.certain is not None and priced.certain[row]:
+            gain = float(priced.per_s[row] * (priced.need[row] > held))
+            return (FiredRule(f"{priced.need[row]:.0f} threads are always busy", 1.0, gain),)
         chances = self._curves.rule_chances(row, held + 1 - _NEEDED_FROM - priced.need[row])
         return tuple(
             FiredRule(f"demand is about {level}", float(strength), float(output))
@@ -209,14 +230,14 @@ class CpuTrader:
         )
 
     def _note(self, row: int, cpu: Market, now: Reading) -> str:
-        ceiling, beat = self._queues.ceiling[row], self._rhythms[row].beat
+        ceiling, beat = self._queues.ceilings.use[row], self._rhythms[row].beat
         if math.isfinite(ceiling) and cpu.waiting[row] > 0.1:
             return (
                 "waits while its CPUs are idle, so more would not help: "
                 "look for pinned threads, or a backlog that is not CPU-bound"
             )
         if now.standing[row]:
-            return "has more busy threads than CPUs, so each CPU is worth its weight"
+            return "runs a steady number of busy threads, so a CPU for each is worth its weight"
         notes = []
         if now.hiding[row]:
             notes.append("every thread is in use, so the queue may be longer than it looks")
@@ -233,8 +254,7 @@ class CpuTrader:
         cpu_model.import_model(row, model, self._demand, self._curves)
 
 
-def _terms(seen: Observation) -> tuple[bytes, ...]:
+def _terms(seen: Observation) -> tuple[Counts | Floats, ...]:
     """Everything but load that a trade depends on."""
     cpu = seen.cpu
-    terms = cpu.held, cpu.minimum, cpu.maximum, cpu.transfer_cost, seen.weights
-    return tuple(values.tobytes() for values in terms)
+    return cpu.held, cpu.minimum, cpu.maximum, cpu.transfer_cost, seen.weights

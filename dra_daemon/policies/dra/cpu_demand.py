@@ -8,7 +8,8 @@ import numpy as np
 from msgspec import Struct
 
 from dra_daemon.arrays import Counts, Flags, Floats
-from dra_daemon.policies.dra.cpu_queues import STEP_S, Reading
+from dra_daemon.policies.dra.cpu_limits import EXACT, STEP_S
+from dra_daemon.policies.dra.cpu_queues import Reading
 from dra_daemon.policies.fuzzy import triangles
 
 PRIOR_JOB_S = 0.04
@@ -41,7 +42,8 @@ class Step(Struct, frozen=True):
     """Its place among the rules, the middle one being 0."""
     span_s: Floats
     guessed: Flags
-    unmeasured: Flags
+    misleading: Flags
+    """Unmeasured, or not made of jobs."""
 
 
 def scale(level: Floats) -> Floats:
@@ -67,6 +69,8 @@ class Demand:
         self._use, self._growth = np.zeros(pools), np.zeros(pools)
         self._queue, self._drift = np.zeros(pools), np.zeros(pools)
         self._spread = scale(self.level)
+        self._job_before, self._tasks = (self.job_s, self.job_evidence), np.zeros(pools)
+        self._service, self._served_s = np.zeros(pools), np.zeros(pools)
         self._looks = 0
         self._was_short = self._any_hidden = False
         self._cells = np.arange(pools * SIZES, dtype=np.float64)
@@ -82,17 +86,28 @@ class Demand:
         hiding = bool(np.count_nonzero(now.hiding))
         obscured = now.hiding | (self.hidden_s > 0.0) if hiding or self._any_hidden else None
         spread = self._spread
+        tasks = now.busy + now.queue
+        repeated = np.abs(tasks - self._tasks) < EXACT
+        if hiding:
+            # The first look at a full thread pool passes for a whole queue, until it is repeated.
+            misread = now.hiding & repeated
+            self.job_s = np.where(misread, self._job_before[0], self.job_s)
+            self.job_evidence = np.where(misread, self._job_before[1], self.job_evidence)
+        self._job_before, self._tasks = (self.job_s, self.job_evidence), tasks
         if self._learning and is_short and self._was_short and self._wants_job_evidence():
-            useless = now.standing | unknown
+            useless = now.standing | unknown | repeated
             useless = useless if obscured is None else useless | obscured
             self._learn_job(now, growth, held, spread, (self._queue > 0.0) > useless)
         expected = self._use + self.job_s * self._growth
         surprise = now.busy + self.job_s * growth - expected
         visible_s, guessed = self.job_s * now.queue, unknown
+        revealed_s = least_level = None
         if obscured is None:
             self.backlog_s = visible_s
         else:
-            guessed = unknown | now.hiding & (self.hidden_s > 0.0)
+            guessed = unknown | (self.hidden_s > 0.0)
+            revealed_s = self.hidden_s * ~now.hiding
+            least_level = self._work_seen_since_hidden(now, visible_s)
             surprise = self._track_hidden(now, expected, surprise, visible_s, spread)
             growth[obscured] = 0.0
         self._queue, self._was_short, self._any_hidden = now.queue, is_short, hiding
@@ -108,15 +123,22 @@ class Demand:
         size = _within(run / (1.75 + 0.25 * np.abs(run)), SIZES // 2)
         # Triangular categories make the rulebase an interpolation between its rules.
         lasting = np.interp(self._middles + size, self._cells, self._lasting)
+        if revealed_s is not None:
+            # This surprise is the mean of many steps, and corrects guesses rather than sightings.
+            steps = (now.span_s + 3.0 * revealed_s) / STEP_S
         if steps is not None:
             lasting *= steps / (lasting * (steps - 1.0) + 1.0)
 
         level = np.minimum(expected + lasting * surprise, self._most_level)
+        if least_level is not None:
+            level = np.where(least_level > 0.0, np.maximum(level, least_level), level)
         self._growth += lasting * (growth - self._growth)
         self._use = level - self.job_s * self._growth
         self.level = np.maximum(level, 0.0)
         self._spread = scale(self.level)
-        return Step(expected, surprise, deviation, size, now.span_s, guessed, unknown)
+        return Step(
+            expected, surprise, deviation, size, now.span_s, guessed, unknown | now.standing
+        )
 
     def _wants_job_evidence(self) -> bool:
         """Once job lengths are known, one look in four is enough to follow them."""
@@ -133,7 +155,10 @@ class Demand:
         expected = self._use + self.job_s * self._growth
         surprise = now.busy + self.job_s * growth - expected
         offered = expected + self.job_s * self._queue / now.span_s
-        extra = (np.minimum(offered, held) - self._use) * rows
+        service = np.minimum(offered, held) - self._use
+        # Steady service counts for half, as it also picks up any error in the level.
+        extra = (service - 0.5 * self._service) * rows
+        self._service = (0.7 * self._service + 0.3 * service) * rows
         noise = self.noise * spread + 0.1
         weight = extra / (extra * extra + 3.5 * noise * noise)
         # A change of load must not pass for evidence.
@@ -144,6 +169,13 @@ class Demand:
         self.job_evidence = np.minimum(self.job_evidence + evidence, MOST_JOB_EVIDENCE)
         job_s = self.job_s * np.exp(0.7 * np.tanh(error / (0.7 * self.job_evidence + 0.14)))
         self.job_s = np.minimum(np.maximum(job_s, SHORTEST_JOB_S), LONGEST_JOB_S)
+
+    def _work_seen_since_hidden(self, now: Reading, visible_s: Floats) -> Floats:
+        """Per second, which arrivals cannot be below. 0 where that is too brief to go by."""
+        earlier_s = np.where(self.hidden_s > 0.0, self._served_s, -self.job_s * self._queue)
+        self._served_s = earlier_s + now.busy * now.span_s
+        mean = (self._served_s + visible_s) / (self.hidden_s + now.span_s)
+        return np.minimum(mean, self._most_level) * (self.hidden_s > 1.5 * STEP_S)
 
     def _track_hidden(
         self, now: Reading, expected: Floats, surprise: Floats, visible_s: Floats, spread: Floats

@@ -7,9 +7,10 @@ for every second it stays. That is the pool's urgency.
 import numpy as np
 from msgspec import Struct
 
-from dra_daemon.arrays import Floats
+from dra_daemon.arrays import Flags, Floats
 from dra_daemon.policies.dra.cpu_demand import Demand, scale
-from dra_daemon.policies.dra.cpu_queues import STEP_S, Reading
+from dra_daemon.policies.dra.cpu_limits import STEP_S
+from dra_daemon.policies.dra.cpu_queues import Reading
 from dra_daemon.policies.interface import Market
 
 _LONGEST_DRAIN_S = 3.0
@@ -29,6 +30,8 @@ class Prices(Struct, frozen=True):
     horizon_s: Floats
     most_saved: Floats
     """By having a CPU in place after the next step. It could be moved then, for a known cost."""
+    certain: Flags | None
+    """Pools, if any, whose `need` is a count of busy threads and so calls for no rules."""
 
 
 class Pricing:
@@ -59,14 +62,17 @@ class Pricing:
         units = max(sum(cpu.held.tolist()), 1)
         per_s, horizon_s, most_saved = self._shortage, self._horizon_s, self._most_saved
         backlog_s, load = demand.backlog_s, np.minimum(demand.level, cpu.maximum)
-        need = level + backlog_s / self._drain_s
-        if np.count_nonzero(now.hiding):
+        # However small, a backlog that does not go away asks for most of a CPU.
+        need = level + np.maximum(backlog_s / self._drain_s, 0.6 * now.stuck)
+        if any_hiding := np.count_nonzero(now.hiding):
             need += 2.0 * demand.hidden_s * scale(level)
             backlog_s = backlog_s + demand.hidden_s * (_HIDDEN_GROWTH * units)
-        if np.count_nonzero(now.standing):
+        certain = now.standing if np.count_nonzero(now.standing) else None
+        if certain is not None:
             # Each CPU ends the wait of one thread, and will for about as long again as it has.
-            per_s = np.where(now.standing, self._weights, per_s)
-            need = np.where(now.standing, now.busy + now.queue, need)
+            # A hidden queue may be such threads too, so beside one all are priced alike.
+            per_s = per_s if any_hiding else np.where(now.standing, self._weights, per_s)
+            need = np.where(now.standing, np.rint(now.busy + now.queue * (now.queue > 0.3)), need)
             horizon_s = np.where(now.standing, now.steady_s, horizon_s)
             most_saved = np.where(now.standing, 3.0 * self._transfer_cost, most_saved)
             backlog_s, load = backlog_s * ~now.standing, load * ~now.standing
@@ -78,7 +84,7 @@ class Pricing:
                 per_s, backlog_s = per_s + own * at_maximum, backlog_s * ~at_maximum
             per_s = per_s + self._congestion(backlog_s, load, units)
         # Work put off must be done later, on a CPU that then costs the going rate.
-        return Prices(per_s + 0.48 * going_rate, need, horizon_s, most_saved)
+        return Prices(per_s + 0.48 * going_rate, need, horizon_s, most_saved, certain)
 
     def _congestion(self, backlog_s: Floats, load: Floats, units: float) -> Floats:
         """What a second more of each pool's work costs, if backlogs drain in order of urgency.
