@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
+from dra_daemon.arrays import Flags, Floats
 from dra_daemon.backends.interface import Holdings
 from dra_daemon.config.schema import History
 from dra_daemon.control.look import Look
 from dra_daemon.service.history.files import SegmentFiles
 from dra_daemon.service.history.format import (
-    COLUMNS,
     FOLDER,
     TIME_TYPE,
     VALUE_TYPE,
@@ -32,9 +32,6 @@ _MAX_ROWS = 64
 _MAX_EVENTS = 4096
 _MAX_UNWRITTEN_CHUNKS = 64
 _RULES_KEPT = 3
-_MEASURED, _WEIGHT, _CPUS, _LIVE_CPUS, _LIMIT, _LIVE_LIMIT, _USED, _WORKING_SET, _STALLED = range(
-    2, len(COLUMNS)
-)
 
 
 class Recorder:
@@ -51,34 +48,30 @@ class Recorder:
         self._events: deque[TimedEvent] = deque(maxlen=_MAX_EVENTS)
         self._explanations: list[Explanation] = []
         self._explained_s = self._curves_s = -math.inf
-        self._rows = np.empty((_MAX_ROWS, len(COLUMNS), 0), VALUE_TYPE)
-        self._row = self._rows[0]
-        self._shown: dict[int, Holdings] = {}
+        self._rows: list[tuple[Floats | Flags, ...]] = []
+        """The looks' own arrays, in the order of `COLUMNS`. They are copied once, at the flush."""
+        self._unknown = np.zeros(0)
+        self._meant, self._live = _Shown(), _Shown()
 
     def describe(self, setting: Setting) -> None:
         """Say what the rows that follow are about."""
         if setting != self._setting:
             self.flush()
             self._setting = setting
-            self._rows = np.empty((_MAX_ROWS, len(COLUMNS), len(setting.pools)), VALUE_TYPE)
-            self._row = np.full(self._rows.shape[1:], np.nan, VALUE_TYPE)
-            self._shown.clear()
+            self._unknown = np.full(len(setting.pools), np.nan)
 
     def add_event(self, event: TimedEvent) -> None:
         self._events.append(event)
 
     def add_row(self, look: Look, tally: Tally) -> None:
-        row, sample = self._row, look.sample
-        row[:_MEASURED] = tally.means
-        row[_MEASURED] = sample.measured
-        row[_WEIGHT] = look.seen.weights
-        self._show(look.allocation, _CPUS, _LIMIT)
-        self._show(sample.holdings, _LIVE_CPUS, _LIVE_LIMIT)
-        if memory := tally.memory:
-            row[_USED] = memory.used_bytes
-            row[_WORKING_SET] = memory.working_set_bytes
-            row[_STALLED] = memory.waiting
-        self._rows[len(self._times)] = row
+        sample, memory = look.sample, tally.memory
+        cpus, limits = self._meant.columns(look.allocation)
+        live_cpus, live_limits = self._live.columns(sample.holdings)
+        row = (*tally.means, sample.measured, look.seen.weights, cpus, live_cpus)
+        use = (self._unknown,) * 3
+        if memory:
+            use = memory.used_bytes, memory.working_set_bytes, memory.waiting
+        self._rows.append((*row, limits, live_limits, *use))
         self._times.append((sample.wall_time_s, tally.elapsed_s))
         if abs(sample.wall_time_s - self._explained_s) >= CHUNK_S:
             self._add_explanation(abs(sample.wall_time_s - self._curves_s) >= CURVES_EVERY_S)
@@ -99,12 +92,12 @@ class Recorder:
         chunk = Chunk(
             self._setting,
             np.array(self._times, TIME_TYPE).tobytes(),
-            self._rows[: len(self._times)].transpose(1, 2, 0).tobytes(),
+            np.moveaxis(np.array(self._rows, VALUE_TYPE), 0, -1).tobytes(),
             list(self._events),
             self._explanations,
         )
         self._unwritten.append((chunk, min(moments_s), max(moments_s)))
-        self._times, self._explanations = [], []
+        self._times, self._rows, self._explanations = [], [], []
         self._events.clear()
         self._saver.save("history", self._write)
 
@@ -115,16 +108,24 @@ class Recorder:
             self._curves_s = explanation.time_s
         self._explanations.append(_abridged(explanation))
 
-    def _show(self, holdings: Holdings, cpus_column: int, limit_column: int) -> None:
-        if holdings is not self._shown.get(cpus_column):
-            self._shown[cpus_column] = holdings
-            self._row[cpus_column] = [len(cpus) for cpus in holdings.cpus]
-            self._row[limit_column] = [limit or np.nan for limit in holdings.memory_limit_bytes]
-
     def _write(self) -> None:
         while self._unwritten:
             chunk, first_s, last_s = self._unwritten.popleft()
             self._files.append(encode_frame(chunk, first_s, last_s), last_s, self.limits)
+
+
+class _Shown:
+    """Holdings as a row of CPU counts and one of limits, made again only when they change."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Holdings, tuple[Floats, Floats]] | None = None
+
+    def columns(self, holdings: Holdings) -> tuple[Floats, Floats]:
+        if not self._last or holdings is not self._last[0]:
+            cpus = np.array([len(own) for own in holdings.cpus], float)
+            limits = np.array([limit or np.nan for limit in holdings.memory_limit_bytes], float)
+            self._last = holdings, (cpus, limits)
+        return self._last[1]
 
 
 def _abridged(explanation: Explanation) -> Explanation:
