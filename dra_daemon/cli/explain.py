@@ -43,7 +43,7 @@ def explain(
 
     pools = dict.fromkeys(worth.pool for market in explanation.markets for worth in market.pools)
     if pool is not None and pool not in pools:
-        raise DraError(f"dra manages no pool {quoted(pool)}. {suggest(pool, pools)}")
+        raise DraError(f"no pool {quoted(pool)} is running. {suggest(pool, pools)}")
     explanation = focused(explanation, pool)
     if as_json:
         reasons = {one.resource: [*verdicts(explanation, one, pool)] for one in explanation.markets}

@@ -38,7 +38,7 @@ def amend(orders: Orders, request: Override, now_s: float) -> tuple[Orders, Even
             if pool is None:
                 orders, new = Orders(), Overrides(pins=old.pins)
             elif old.all_paused or orders.restored:
-                raise DraError("dra as a whole is on hold; run `dra resume` without a pool")
+                raise DraError("every pool is on hold; run `dra resume` without a pool")
             else:
                 new = replace(old, paused=old.paused - {pool})
         case Pin():
@@ -47,6 +47,8 @@ def amend(orders: Orders, request: Override, now_s: float) -> tuple[Orders, Even
             if not (pin.cpus or pin.memory_bytes):
                 raise DraError("give --cpus, --memory or both")
             name, message = "pinned", f"pinned {whom} {_describe_pin(pin, now_s)}"
+            if old.all_paused or pool in old.paused:
+                message += "; it is paused, so nothing moves before `dra resume`"
             new = replace(old, pins=old.pins | {request.pool: pin})
             fields |= {key: value for key, value in asdict(pin).items() if value}
         case Unpin():

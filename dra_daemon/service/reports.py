@@ -30,6 +30,8 @@ from dra_daemon.units import format_cpu_list
 _DIGITS = 4
 _LARGEST = 1e12
 _POOLS_IN_SUMMARY = 8
+_FUTILE = "would not help"
+"""Marks the policy's notes on why a waiting pool gets no more. The rest are for `dra explain`."""
 
 
 def status_report(
@@ -70,10 +72,14 @@ def _pool_reports(
 ) -> Iterator[PoolReport]:
     queues = backlogs()
     learned: dict[str, float] = {}
+    futile: dict[str, list[str]] = {}
     for valuation in loop.explain():
+        if _FUTILE in valuation.note:
+            futile.setdefault(valuation.pool, []).append(valuation.note)
         learned[valuation.pool] = min(learned.get(valuation.pool, 1.0), float(valuation.progress))
     busy, waiting, busy_s, waiting_s = (row.tolist() for row in (*tally.means, *tally.totals_s()))
     for row, pool in enumerate(status.pools):
+        own_notes = pool.note, notes.get(pool.name), backlogs.problems.get(pool.name)
         yield PoolReport(
             pool.name,
             pool.state,
@@ -87,9 +93,7 @@ def _pool_reports(
             _memory_report(pool, row, look, tally),
             queues.get(pool.name),
             learned.get(pool.name),
-            tuple(
-                filter(None, (pool.note, notes.get(pool.name), backlogs.problems.get(pool.name)))
-            ),
+            (*filter(None, own_notes), *futile.get(pool.name, ())),
         )
 
 

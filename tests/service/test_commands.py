@@ -58,6 +58,19 @@ def test_overrides_take_effect_are_signed_and_survive_reload_and_a_kill(site):
     assert [pool["state"] for pool in site.status()["pools"]] == ["live", "live"]
 
 
+def test_a_pin_on_a_paused_pool_says_that_it_waits(site):
+    site.start()
+    site.dra("pause", "web")
+    assert "`dra resume`" in site.dra("pin", "web", "--cpus", "3")
+    assert "`dra resume`" not in site.dra("pin", "batch", "--cpus", "3")
+
+
+def test_status_says_why_a_waiting_pool_gets_no_more(site):
+    site.write(pools={"web": {"weight": 8, "workload": {"usable_cpus": 1}}, "batch": {}})
+    site.start()
+    eventually(lambda: "web: waits while its CPUs are idle" in site.dra("status"))
+
+
 def test_mistakes_get_one_message_and_change_nothing(site):
     site.start()
     for arguments, code, complaint in [

@@ -126,3 +126,13 @@ def test_a_newer_format_is_named_and_never_appended_to(tmp_path):
 def test_a_time_of_day_means_its_last_occurrence(text, expected):
     now = datetime.datetime(2026, 5, 4, 9)
     assert parse_moment(text, now) == datetime.datetime.fromisoformat(expected).timestamp()
+
+
+def test_a_time_outside_the_history_is_told_its_nearer_end(site):
+    site.write(speed=0)
+    site.run("--duration", "5")
+    start_s = read_history(site.state_dir).time_s[0]
+    with pytest.raises(DraError, match="starts at"):
+        read_history(site.state_dir, until_s=start_s - 60)
+    with pytest.raises(DraError, match="ends at"):
+        read_history(site.state_dir, since_s=start_s + 60)

@@ -92,7 +92,7 @@ def read_history(
         if rows > first_row:
             spans.append(Span(slice(first_row, rows), setting))
     if not rows:
-        raise DraError(_why_empty(state_dir / FOLDER, unreadable))
+        raise DraError(_why_empty(state_dir / FOLDER, until_s, unreadable))
 
     pools = tuple(dict.fromkeys(pool for span in reversed(spans) for pool in span.setting.pools))
     column_of = {pool: column for column, pool in enumerate(pools)}
@@ -118,10 +118,14 @@ def _chunks_of(path: Path, since_s: float, until_s: float, unreadable: list[Path
         return []
 
 
-def _why_empty(folder: Path, unreadable: list[Path]) -> str:
+def _why_empty(folder: Path, until_s: float, unreadable: list[Path]) -> str:
     if unreadable:
         return f"{unreadable[0]} is damaged or from a newer dra; read it with that version"
     if files := segments(folder):
+        first = next((c for c in _chunks_of(files[0], -math.inf, math.inf, []) if c.times), None)
+        if first and until_s < (start_s := float(np.frombuffer(first.times, TIME_TYPE)[0])):
+            start = format_clock(start_s, with_date=True)
+            return f"dra was not recording then; the history in {folder} starts at {start}"
         end = format_clock(files[-1].stat().st_mtime, with_date=True)
         return f"dra was not recording then; the history in {folder} ends at {end}"
     return f"there is no history in {folder} yet. dra records it while it runs, also in dry-run."
