@@ -84,17 +84,17 @@ class CpuTrader:
         priced = self._current_pricing(seen, now).prices(cpu, now, demand, level, self._going_rate)
         proposal = self._trade(priced, cpu, now, seen.elapsed_s)
 
-        if (
-            burst_is_due
-            or proposal.counts is not cpu.held
-            or np.count_nonzero(
-                now.pressed & (cpu.held < cpu.maximum) & (demand.hidden_s < _SETTLED_S)
-            )
-        ):
+        if burst_is_due or proposal.counts is not cpu.held or self._could_help(cpu, now):
             self._alert_until_s = time_s + _ALERT_S
         self._last = seen, now, priced
         self._plan_next_look(time_s)
         return proposal
+
+    def _could_help(self, cpu: Market, now: Reading) -> bool:
+        if not np.count_nonzero(now.pressed):
+            return False
+        unsettled = self._demand.hidden_s < _SETTLED_S
+        return bool(np.count_nonzero(now.pressed & unsettled & (cpu.held < cpu.maximum)))
 
     def _is_unchanged(self, seen: Observation) -> bool:
         """Most looks at a calm host end here."""

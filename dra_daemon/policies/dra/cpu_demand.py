@@ -20,7 +20,7 @@ LEAST_NOISE = 0.04
 _PRIOR_NOISE = 0.85
 _NOISE_MEMORY_LOOKS = 80
 
-_SURE_OF_JOB = 20.0
+_EAGER_LOOKS = 100.0
 
 # One rule for each size of surprise, from far below to far above, says what share of it lasts.
 _PRIOR_LASTING = np.array([0.9, 0.3, 0.09, 0.02, 0.09, 0.3, 0.9])
@@ -69,8 +69,9 @@ class Demand:
         self._use, self._growth = np.zeros(pools), np.zeros(pools)
         self._queue, self._drift = np.zeros(pools), np.zeros(pools)
         self._spread = scale(self.level)
-        self._job_before, self._tasks = (self.job_s, self.job_evidence), np.zeros(pools)
+        self._job_before = self.job_s, self.job_evidence
         self._service, self._served_s = np.zeros(pools), np.zeros(pools)
+        self._eager_looks = np.full(pools, _EAGER_LOOKS)
         self._looks = 0
         self._was_short = self._any_hidden = False
         self._cells = np.arange(pools * SIZES, dtype=np.float64)
@@ -86,16 +87,14 @@ class Demand:
         hiding = bool(np.count_nonzero(now.hiding))
         obscured = now.hiding | (self.hidden_s > 0.0) if hiding or self._any_hidden else None
         spread = self._spread
-        tasks = now.busy + now.queue
-        repeated = np.abs(tasks - self._tasks) < EXACT
         if hiding:
             # The first look at a full thread pool passes for a whole queue, until it is repeated.
-            misread = now.hiding & repeated
+            misread = now.hiding & (now.change < EXACT)
             self.job_s = np.where(misread, self._job_before[0], self.job_s)
             self.job_evidence = np.where(misread, self._job_before[1], self.job_evidence)
-        self._job_before, self._tasks = (self.job_s, self.job_evidence), tasks
+        self._job_before = self.job_s, self.job_evidence
         if self._learning and is_short and self._was_short and self._wants_job_evidence():
-            useless = now.standing | unknown | repeated
+            useless = now.standing | unknown | (now.change < EXACT)
             useless = useless if obscured is None else useless | obscured
             self._learn_job(now, growth, held, spread, (self._queue > 0.0) > useless)
         expected = self._use + self.job_s * self._growth
@@ -141,9 +140,14 @@ class Demand:
         )
 
     def _wants_job_evidence(self) -> bool:
-        """Once job lengths are known, one look in four is enough to follow them."""
-        queue = self._queue * (self.job_evidence < _SURE_OF_JOB) if self._looks % 4 else self._queue
-        return bool(np.count_nonzero(queue))
+        """Past a pool's first queues, one look in five is enough to follow its job length."""
+        if self._looks % 5 == 0:
+            return bool(np.count_nonzero(self._queue))
+        eager = np.minimum(self._queue, self._eager_looks) > 0.0
+        if not np.count_nonzero(eager):
+            return False
+        self._eager_looks -= eager
+        return True
 
     def _learn_job(
         self, now: Reading, growth: Floats, held: Counts, spread: Floats, rows: Flags

@@ -19,6 +19,8 @@ class Reading(Struct, frozen=True):
     span_s: Floats
     busy: Floats
     queue: Floats
+    change: Floats
+    """In running and waiting tasks together, up or down."""
     hiding: Flags
     """Every thread is in use, so the real queue may be longer."""
     stuck: Flags
@@ -41,7 +43,7 @@ class Queues:
         self._queue, self._queued_s = np.zeros(pools), np.zeros(pools)
         self._background = np.zeros(pools)
         self._most_tasks, self._unconfined_use = np.zeros(pools), np.zeros(pools)
-        self._none = np.zeros(pools, dtype=np.bool_)
+        self._stuck, self._unexamined_s = np.zeros(pools, dtype=np.bool_), 0.0
 
     def read(self, seen: Observation, busy: Floats, waiting: Floats, job_s: Floats) -> Reading:
         held, elapsed_s = seen.cpu.held.astype(np.float64), max(seen.elapsed_s, STEP_S / 2)
@@ -79,17 +81,23 @@ class Queues:
             np.maximum(self._most_tasks, tasks * queued, out=self._most_tasks)
 
         self._queued_s = (self._queued_s + elapsed_s) * queued
-        lasting, steady = self._queued_s > _LASTING_QUEUE_S, self._steady
-        # Taking a CPU from busy threads turns one from running to waiting, and no more.
-        squeezed = np.abs(tasks - self.tasks) < np.minimum(queue - 0.5, 0.25)
-        stuck = self._none
-        if steady.watching or np.count_nonzero(lasting | squeezed):
-            steady.follow(tasks, self.tasks, queue, lasting, squeezed, hiding, job_s, elapsed_s)
-            stuck = lasting & full
-            pressed = pressed > steady.standing
+        change, steady = np.abs(tasks - self.tasks), self._steady
+        self._unexamined_s += elapsed_s
+        # Steadiness takes seconds to show, but its end must be seen at once.
+        if self._unexamined_s > 2.5 * STEP_S or np.count_nonzero(steady.standing):
+            lasting = self._queued_s > _LASTING_QUEUE_S
+            # Taking a CPU from busy threads turns one from running to waiting, and no more.
+            squeezed = change < np.minimum(queue - 0.5, 0.25)
+            if steady.watching or np.count_nonzero(lasting | squeezed):
+                steady.follow(
+                    tasks, self.tasks, queue, lasting, squeezed, hiding, job_s, self._unexamined_s
+                )
+                pressed = pressed > steady.standing
+            self._stuck, self._unexamined_s = lasting & full, 0.0
         self.tasks, self._queue, self._held = tasks, queue, held
+        stuck, pressed = self._stuck & full, pressed | hiding
         return Reading(
-            span_s, busy, queue, hiding, stuck, steady.standing, steady.for_s, pressed | hiding
+            span_s, busy, queue, change, hiding, stuck, steady.standing, steady.for_s, pressed
         )
 
     def _find_hidden(
