@@ -14,7 +14,7 @@ from dra_daemon.arrays import Counts, Floats
 from dra_daemon.policies.dra import cpu_model
 from dra_daemon.policies.dra.cpu_curves import LEVELS, Curves
 from dra_daemon.policies.dra.cpu_demand import PRIOR_JOB_S, Demand, Step
-from dra_daemon.policies.dra.cpu_limits import STEP_S
+from dra_daemon.policies.dra.cpu_limits import EXACT, STEP_S
 from dra_daemon.policies.dra.cpu_prices import Prices, Pricing
 from dra_daemon.policies.dra.cpu_queues import Queues, Reading
 from dra_daemon.policies.dra.cpu_rhythm import Rhythm
@@ -100,13 +100,17 @@ class CpuTrader:
         """Most looks at a calm host end here."""
         if self._last is None or seen.woken or not self.wake_on_pressure:
             return False
-        before, then = self._last[:2]
-        if True in then.hiding.tolist():
-            return False
+        before = self._last[0]
         if seen.time_s >= min(before.time_s + _REVALUE_AFTER_S, self._first_beat_s):
             return False
         # In plain Python, as numpy's code is cold after a second's sleep.
-        tasks = map(operator.add, seen.cpu.busy.tolist(), seen.cpu.waiting.tolist())
+        busy = seen.cpu.busy.tolist()
+        if any(
+            0 < held < use + EXACT for held, use in zip(seen.cpu.held.tolist(), busy, strict=True)
+        ):
+            # However small the step to a full pool, any amount of work may be behind it.
+            return False
+        tasks = map(operator.add, busy, seen.cpu.waiting.tolist())
         change = max(map(abs, map(operator.sub, tasks, self._queues.tasks.tolist())))
         return change <= _UNCHANGED_TASKS and all(
             new is old or new.tobytes() == old.tobytes()
