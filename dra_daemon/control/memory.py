@@ -242,7 +242,9 @@ class MemoryLedger:
     def _adopt(self, memory: MemorySample) -> None:
         """Start from the intention so far, else the live limit, else what the pool holds."""
         known = np.where(self._fixed & ~self._roster.rehearsed, np.inf, self._intended_before)
-        known = np.where(known < np.inf, known, self._live)
+        # A limit at the pool's maximum may be the administrator's cap, which says nothing of need.
+        capped = ~self._fixed & (self._live > self._bounds.maximum_bytes - _PAGE_SLACK)
+        known = np.where((known < np.inf) | capped, known, self._live)
         start = np.where(known < np.inf, known, memory.used_bytes)
         self.held = self._blocks(np.minimum(start, self._bounds.host_bytes) * self._bounds.managed)
         self._adopted = True

@@ -125,3 +125,9 @@ def test_a_fast_allocator_is_followed_in_few_writes(start, machine):
     daemon.run(7.2)
     assert machine.groups["db"].anonymous == 14 * GIB
     assert sum(write.pool == "db" for write in machine.writes) <= 10
+
+
+def test_an_earlier_cap_is_not_taken_for_a_share(start, machine):
+    machine.groups["batch"].limit = 11 * GIB
+    start(machine, POOLS.replace("memory: {}", "memory: {max: 11GiB}")).run(3)
+    assert machine.groups["batch"].limit == pytest.approx(SHAREABLE / 2, abs=GIB)
