@@ -1,10 +1,13 @@
 """The paper's Table 1 through the real loop, with 95% confidence intervals over seeds.
 
-All policies get the same arrivals for a seed. A full run takes about 20 minutes of one core.
+All policies get the same arrivals for a seed. A full run takes about 20 core-minutes.
 """
 
 import math
 import time
+from collections.abc import Iterable
+from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import NormalDist, fmean, median, stdev
 from typing import Any
@@ -17,6 +20,7 @@ from msgspec.structs import replace
 from dra_daemon.config.frl import Membership
 from dra_daemon.config.values import Seconds
 from dra_sim.built_ins import built_ins
+from dra_sim.parallel import in_parallel
 from dra_sim.run import run
 
 SCENARIOS = "paper", "paper-costly"
@@ -52,14 +56,26 @@ class Runs:
         finished = msgspec.json.Decoder(Run).decode_lines(lines)
         self._finished = {(one.scenario, one.row, one.seed): one for one in finished}
 
+    def complete(self, wanted: Iterable[tuple[str, str, int]]) -> None:
+        keys = dict.fromkeys(_key(*one) for one in wanted)
+        missing = [key for key in keys if key not in self._finished]
+        if missing:
+            jobs = [partial(self._measure_and_keep, *key) for key in missing]
+            self._finished.update(zip(missing, in_parallel(jobs), strict=True))
+
     def get(self, scenario: str, row: str, seed: int) -> Run:
-        key = SCENARIOS[0] if row in IGNORE_TRANSFER_COST else scenario, row, seed
-        if key not in self._finished:
-            self._finished[key] = measure(*key)
-            if self._path:
-                with self._path.open("ab") as file:
-                    file.write(msgspec.json.encode(self._finished[key]) + b"\n")
-        return self._finished[key]
+        return self._finished[_key(scenario, row, seed)]
+
+    def _measure_and_keep(self, scenario: str, row: str, seed: int) -> Run:
+        result = measure(scenario, row, seed)
+        if self._path:
+            with self._path.open("ab") as file:
+                file.write(msgspec.json.encode(result) + b"\n")
+        return result
+
+
+def _key(scenario: str, row: str, seed: int) -> tuple[str, str, int]:
+    return SCENARIOS[0] if row in IGNORE_TRANSFER_COST else scenario, row, seed
 
 
 def measure(name: str, row: str, seed: int) -> Run:
@@ -72,15 +88,15 @@ def measure(name: str, row: str, seed: int) -> Run:
     return Run(name, row, seed, result.weighted_waiting, result.transfers_per_second, cpu_s)
 
 
-def margin(samples: list[float]) -> float:
-    """Half of the 95% interval of the mean, by Student's t."""
+def margin(samples: list[float], digits: int) -> str:
+    """Half of the 95% interval of the mean, by Student's t. One sample has none."""
     if len(samples) < 2:
-        return math.nan
+        return ""
     degrees, z = len(samples) - 1, NormalDist().inv_cdf(0.975)
     # From four degrees of freedom on, this series is within 1%.
     series = z + (z**3 + z) / (4 * degrees) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * degrees**2)
     t = {1: 12.706, 2: 4.303, 3: 3.182}.get(degrees, series)
-    return t * stdev(samples) / math.sqrt(len(samples))
+    return f" ± {t * stdev(samples) / math.sqrt(len(samples)):.{digits}f}"
 
 
 def table_row(runs: Runs, scenario: str, row: str, seeds: range) -> str:
@@ -96,8 +112,8 @@ def table_row(runs: Runs, scenario: str, row: str, seeds: range) -> str:
     cells = (
         scenario,
         row,
-        f"{fmean(costs):.2f} ± {margin(costs):.2f}",
-        f"{ratio:.3f} ± {margin(errors):.3f}",
+        f"{fmean(costs):.2f}{margin(costs, 2)}",
+        f"{ratio:.3f}{margin(errors, 3)}",
         f"{fmean(one.transfers_per_second for one in own):.2f}",
         f"{median(one.cpu_s for one in own):.0f}",
     )
@@ -121,12 +137,14 @@ def main(
     variants: bool,
     resume: Path | None,
 ) -> None:
+    scenarios = scenarios or SCENARIOS
+    rows = rows or (("frl", *VARIANTS) if variants else POLICIES)
     runs = Runs(resume)
+    runs.complete((s, r, n) for n, s, r in product(range(seeds), scenarios, (*rows, "reactive")))
     click.echo("| Scenario | Policy | Cost | ÷ reactive | Transfers/s | CPU s per run |")
     click.echo("|---|---|--:|--:|--:|--:|")
-    for scenario in scenarios or SCENARIOS:
-        for row in rows or (("frl", *VARIANTS) if variants else POLICIES):
-            click.echo(table_row(runs, scenario, row, range(seeds)))
+    for scenario, row in product(scenarios, rows):
+        click.echo(table_row(runs, scenario, row, range(seeds)))
 
 
 if __name__ == "__main__":
