@@ -41,12 +41,13 @@ def show_guest(results):
     for load, pools in (("idle", "idle"), ("light", "lightly loaded")):
         if dra := results.get(f"dra {load}"):
             oomd = results[f"oomd {load}"]
-            own, helped = oomd["own_ms"], oomd["own_ms"] + oomd["helpers_ms"]
-            what = f"Daemon CPU, 16 {pools} pools"
-            show(what, dra["own_ms"], "ms/s", own, f"oomd: {amount(own, 'ms/s')}")
-            what = "The same with PID 1, D-Bus, journald and trigger threads"
-            reference = f"oomd: {amount(helped, 'ms/s')}"
-            show(what, dra["own_ms"] + dra["helpers_ms"], "ms/s", reference=reference)
+            reference = f"oomd: {amount(oomd['own_ms'], 'ms/s')}"
+            show(f"Daemon CPU, 16 {pools} pools", dra["own_ms"], "ms/s", oomd["own_ms"], reference)
+            ours, theirs = (one["pid1_ms"] + one["bus_ms"] for one in (dra, oomd))
+            reference = f"oomd: {amount(theirs, 'ms/s')}"
+            show("PID 1, D-Bus and journald meanwhile", ours, "ms/s", reference=reference)
+            reference = f"oomd: {amount(oomd['triggers_ms'], 'ms/s')}"
+            show("The kernel's trigger threads", dra["triggers_ms"], "ms/s", reference=reference)
             show("D-Bus calls meanwhile", dra["calls"], "", 0)
     if dra := results.get("dra light"):
         reference = f"oomd: {amount(results['oomd light']['resident_mib'], 'MiB')}"
@@ -54,7 +55,8 @@ def show_guest(results):
     if moving := results.get("dra moving"):
         show("Daemon CPU, moving CPUs every second", moving["own_ms"], "ms/s")
         show("PID 1 meanwhile", moving["pid1_ms"], "ms/s")
-        show("D-Bus calls meanwhile", moving["calls"], "", moving["changes"], "cpusets changed")
+        changes = moving["changes"]
+        show("D-Bus calls meanwhile", moving["calls"], "", changes, f"{changes} settings changed")
     if steps_ms := results.get("dra steps"):
         reference = f"a bare trigger: {amount(median(results['bare steps']), 'ms')}"
         show("Load step to CPUs granted, median", median(steps_ms), "ms", 300, reference)

@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import select
 import signal
 import subprocess
@@ -24,13 +25,14 @@ POLICY = {"pools": {unit.split(".")[0]: {"unit": unit, "memory": {}} for unit in
 CPUSETS = {unit: KeptFile(CGROUPS / unit / "cpuset.cpus.effective") for unit in SLICES}
 SENPAI = {
     "name": "senpai",
+    "silence-logs": "engine,plugins",
     "detectors": [["always", {"name": "continue", "args": {}}]],
     "actions": [{"name": "senpai", "args": {"cgroup": "p*.slice"}}],
 }
 JOB_S, JOB_GAP_S = 0.005, 0.2
 STEPS, BARE_STEPS, MOVING_S = 7, 7, 12
 LAYERS = Path("/run/layers.txt")
-HELPERS = ("systemd", "dbus-daemon", "systemd-journal", "psimon")
+HELPERS = {"pid1": ["systemd"], "bus": ["dbus-daemon", "systemd-journal"], "triggers": ["psimon"]}
 """What works on a daemon's behalf. `psimon` is the kernel's thread for a pressure trigger."""
 
 
@@ -75,10 +77,10 @@ def cpus(unit):
     return parse_cpu_list(CPUSETS[unit].read().decode())
 
 
-def helper_pids():
+def pids_named(names):
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            if (folder / "comm").read_text().strip() in HELPERS:
+            if (folder / "comm").read_text().strip() in names:
                 yield int(folder.name)
 
 
@@ -102,9 +104,7 @@ class Bench:
         self._calls = Path("/run/calls")
         match = "type=method_call,destination=org.freedesktop.systemd1"
         with self._calls.open("w") as file:
-            self._monitor = subprocess.Popen(
-                ["dbus-monitor", "--system", "--profile", match], stdout=file
-            )
+            self._monitor = subprocess.Popen(["dbus-monitor", "--system", match], stdout=file)
         os.setpriority(os.PRIO_PROCESS, 0, -10)
 
     def close(self):
@@ -113,10 +113,20 @@ class Bench:
     def used_bytes(self, unit):
         return int((CGROUPS / unit / "memory.current").read_text())
 
+    def calls(self):
+        """For each call to systemd so far, whether it gave a unit's property a new value."""
+        values, changed = {}, []
+        for call in self._calls.read_text().split("\nmethod call ")[1:]:
+            header, _, body = call.strip().partition("\n")
+            setting = tuple(re.findall(r'string "(.*)"', body))
+            changed.append("SetUnitProperties" in header and values.get(setting) != body)
+            values[setting] = body
+        return changed
+
     @contextmanager
     def costing(self, name, pid):
-        groups = [pid], list(helper_pids()), [1]
-        calls = self._calls.read_text().count("\n")
+        groups = [pid], *(list(pids_named(names)) for names in HELPERS.values())
+        calls_before = len(self.calls())
         timed = self.layers and name.startswith("dra")
         if timed:
             os.kill(pid, signal.SIGUSR1)
@@ -125,8 +135,9 @@ class Bench:
         yield
         took_s = time.monotonic() - began_s
         rates = [(cpu_ms(pids) - ms) / took_s for pids, ms in zip(groups, before_ms, strict=True)]
-        result = dict(zip(("own_ms", "helpers_ms", "pid1_ms"), rates, strict=True))
-        result["calls"] = self._calls.read_text().count("\n") - calls
+        result = {f"{key}_ms": rate for key, rate in zip(("own", *HELPERS), rates, strict=True)}
+        calls = self.calls()[calls_before:]
+        result["calls"], result["changes"] = len(calls), sum(calls)
         result["resident_mib"] = int(Path(f"/proc/{pid}/statm").read_text().split()[1]) / 256
         self.results[name] = result
         print(name, {key: round(value, 2) for key, value in result.items()}, flush=True)
@@ -217,16 +228,10 @@ class Bench:
 
     def moving(self, pid):
         """Another pool is overloaded every second."""
-        changes, seen = 0, [file.read() for file in CPUSETS.values()]
         with self.costing("dra moving", pid):
             for second in range(MOVING_S):
                 with running(self.overload(SLICES[second * 7 % len(SLICES)])):
-                    end_s = time.monotonic() + 1
-                    while time.monotonic() < end_s:
-                        time.sleep(0.05)
-                        before, seen = seen, [file.read() for file in CPUSETS.values()]
-                        changes += sum(a != b for a, b in zip(before, seen, strict=True))
-        self.results["dra moving"]["changes"] = changes
+                    time.sleep(1)
 
     def time_layers(self):
         command = f"{sys.executable} {HERE}/speed_layers.py {LAYERS}"
