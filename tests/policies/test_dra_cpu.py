@@ -39,6 +39,16 @@ def test_the_first_minute_is_no_worse_than_reactive():
     assert run(load, "dra").cost < run(load, "reactive").cost
 
 
+def test_a_split_that_has_failed_no_pool_is_kept():
+    def roomy(s):
+        return {
+            "a": Tenant(8, 0.05, s.wave(1, 7, 30), clump=None),
+            "b": Tenant(1, 1.0, s.steady(0.5), clump=None),
+        }
+
+    assert run(scenario(16, roomy, duration_s=60.0, warmup_s=0.0), "dra").cost == 0
+
+
 def test_a_calm_host_gets_one_look_per_interval_and_no_moves():
     def calm(s):
         return {

@@ -57,6 +57,7 @@ class CpuTrader:
         self._going_rate = 0.0
         """What a CPU has lately been worth at the margin, per second."""
         self._alert_until_s = -math.inf
+        self._has_been_short = False
         self._last: tuple[Observation, Reading, Prices] | None = None
 
     def propose(self, seen: Observation) -> Proposal | None:
@@ -83,6 +84,11 @@ class CpuTrader:
         self._curves.fire(level)
         priced = self._current_pricing(seen, now).prices(cpu, now, demand, level, self._going_rate)
         proposal = self._trade(priced, cpu, now, seen.elapsed_s)
+        if not self._has_been_short:
+            # The split that dra found stays until it has failed a pool.
+            self._has_been_short = bool(np.count_nonzero(now.pressed | (busy > cpu.held)))
+            if not self._has_been_short:
+                proposal = Proposal(cpu.held, proposal.gain, proposal.loss)
 
         if burst_is_due or proposal.counts is not cpu.held or self._could_help(cpu, now):
             self._alert_until_s = time_s + _ALERT_S
