@@ -108,6 +108,19 @@ def test_only_cpus_that_are_online_and_the_parents_are_shared(stage):
     assert [cpu.id for cpu in backend.attach(stage.config()).cpus] == [0, 1, 2, 3]
 
 
+def test_a_parent_with_only_some_cpus_is_no_change_of_host(stage):
+    """The loop writes nothing while the host is said to have changed."""
+    stage.tree.add_cgroup("tenant", cpus={2, 3, 4, 5})
+    stage.tree.add_cgroup("tenant/web")
+    stage.keys = {"dry_run": True, "pools": {"web": {"cgroup": "/tenant/web"}}}
+    backend, _ = stage.attach()
+    assert not backend.sample().host_changed
+    write_sysfs(stage.tree.sysfs, stage.tree.cpus, offline={5})
+    sample_until(backend, lambda sample: sample.host_changed)
+    backend.attach(stage.config())
+    assert not backend.sample().host_changed
+
+
 def test_a_limit_below_what_cannot_be_freed_is_refused(stage):
     backend, _ = stage.attach()
     assert apply(backend, SetMemoryLimit("web", 16 * MIB))[1]

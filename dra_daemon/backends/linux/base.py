@@ -140,7 +140,9 @@ class CgroupV2Backend(ABC):
         # The host may have changed again since it was described.
         isolated = read_once(self._roots.sysfs / "devices/system/cpu/isolated")
         usable = parse_cpu_list(self._online_seen.decode()) - parse_cpu_list(isolated.decode())
-        if usable != cpus or any(
+        # Without `other`, only the CPUs of the pools' parents are shared, and `_review` has those.
+        replugged = not cpus <= usable if tops is None else cpus != usable
+        if replugged or any(
             pool.name in self._stood_down and not pool.stood_down for pool in host.pools
         ):
             self._host_changed = True
