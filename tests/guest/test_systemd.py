@@ -227,7 +227,7 @@ def test_a_calm_host_costs_no_calls_and_a_move_one_for_each_pool(guest):
         policy["pools"][name] = {"unit": f"{name}.slice", "cpus": {"min": count, "max": count}}
     guest.start_dra(policy)
     until(is_split)
-    guest.run("exec dbus-monitor --system type=method_call >/run/calls")
+    guest.run("exec dbus-monitor --system destination=org.freedesktop.systemd1 >/run/calls")
     until(lambda: Path("/run/calls").exists() and Path("/run/calls").read_text())
     time.sleep(1)
     start = len(Path("/run/calls").read_text())
