@@ -107,16 +107,24 @@ class CpuLedger:
         return self._ordered_writes(stale, live)
 
     def _ordered_writes(self, pools: list[int], live: CpuSets) -> tuple[SetCpus, ...]:
+        """Each pool moves once the CPUs that it gains have been let go."""
         names, wanted = self._roster.names, self.cpus
-        shrinks = [
-            SetCpus(names[pool], kept)
-            for pool in pools
-            if (kept := live[pool] & wanted[pool]) and kept != live[pool]
-        ]
-        growers = [pool for pool in pools if not wanted[pool] <= live[pool]]
-        # A pool that keeps none of its CPUs frees them only by moving, so it moves first.
-        growers.sort(key=lambda pool: not live[pool].isdisjoint(wanted[pool]))
-        return (*shrinks, *(SetCpus(names[pool], wanted[pool]) for pool in growers))
+        pending = {pool: live[pool] for pool in pools}
+        writes = []
+        while pending:
+            not_let_go = _NONE.union(*[cpus - wanted[pool] for pool, cpus in pending.items()])
+            ready = [p for p, cpus in pending.items() if not_let_go.isdisjoint(wanted[p] - cpus)]
+            if not ready:
+                # They wait for one another in a ring, so one lets go first, if it can keep a CPU.
+                kept = {pool: cpus & wanted[pool] for pool, cpus in pending.items()}
+                if first := [pool for pool, cpus in pending.items() if _NONE != kept[pool] != cpus]:
+                    pending[first[0]] = kept[first[0]]
+                    writes.append(SetCpus(names[first[0]], kept[first[0]]))
+                    continue
+            for pool in ready or list(pending):
+                writes.append(SetCpus(names[pool], wanted[pool]))
+                del pending[pool]
+        return tuple(writes)
 
     def _intend(self, owned: list[frozenset[int]]) -> None:
         self.cpus = tuple(

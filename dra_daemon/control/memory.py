@@ -127,12 +127,14 @@ class MemoryLedger:
         writes, shrinks = [], []
         after = live.copy()
         for pool in np.flatnonzero(pending & (targets < live)).tolist():
-            if names[pool] in sample.shrinking:
+            # A pool with no limit is new, and its first cancels a shrink meant for the old one.
+            if names[pool] in sample.shrinking and live[pool] < np.inf:
                 continue
             if targets[pool] >= used[pool] or live[pool] == np.inf:
                 # A first limit starts above all that the pool holds, cache included.
                 margin = self._block if live[pool] == np.inf else 0.0
-                after[pool] = max(targets[pool], used[pool] + margin)
+                roomy = min(used[pool] + margin, self._bounds.maximum_bytes[pool])
+                after[pool] = max(targets[pool], used[pool], roomy)
                 writes.append(SetMemoryLimit(names[pool], int(after[pool])))
                 continue
             asked_s, limit_then = self._last_shrinks.get(pool, (-np.inf, np.inf))
