@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from dra_daemon.arrays import Counts, Flags, Floats
+from dra_daemon.policies.dra.cpu_jobs import FirstQueues
 from dra_daemon.policies.dra.cpu_limits import EXACT, STEP_S
 from dra_daemon.policies.dra.cpu_queues import Reading
 from dra_daemon.policies.fuzzy import triangles
@@ -21,6 +22,7 @@ _PRIOR_NOISE = 0.85
 _NOISE_MEMORY_LOOKS = 80
 
 _EAGER_LOOKS = 100.0
+_FITTED_JOB_EVIDENCE = 5.0
 
 # One rule for each size of surprise, from far below to far above, says what share of it lasts.
 _PRIOR_LASTING = np.array([0.9, 0.3, 0.09, 0.02, 0.09, 0.3, 0.9])
@@ -72,8 +74,9 @@ class Demand:
         self._job_before = self.job_s, self.job_evidence
         self._service, self._served_s = np.zeros(pools), np.zeros(pools)
         self._eager_looks = np.full(pools, _EAGER_LOOKS)
+        self._first_queues = FirstQueues(pools)
         self._looks = 0
-        self._was_short = self._any_hidden = False
+        self._was_short, self._any_hidden = True, False
         self._cells = np.arange(pools * SIZES, dtype=np.float64)
         self._middles = self._cells[SIZES // 2 :: SIZES].copy()
         self.refresh()
@@ -93,10 +96,11 @@ class Demand:
             self.job_s = np.where(misread, self._job_before[0], self.job_s)
             self.job_evidence = np.where(misread, self._job_before[1], self.job_evidence)
         self._job_before = self.job_s, self.job_evidence
-        if self._learning and is_short and self._was_short and self._wants_job_evidence():
+        if self._learning and is_short and self._was_short and self._wants_job_evidence(now):
             useless = now.standing | unknown | (now.change < EXACT)
             useless = useless if obscured is None else useless | obscured
             self._learn_job(now, growth, held, spread, (self._queue > 0.0) > useless)
+            self._fit_job(now, growth, (now.queue > 0.0) > useless)
         expected = self._use + self.job_s * self._growth
         surprise = now.busy + self.job_s * growth - expected
         visible_s, guessed = self.job_s * now.queue, unknown
@@ -128,6 +132,10 @@ class Demand:
         if steps is not None:
             lasting *= steps / (lasting * (steps - 1.0) + 1.0)
 
+        if self._looks < 10:
+            # The first looks are all there is to go by.
+            lasting = np.maximum(lasting, 1.0 / self._looks)
+
         level = np.minimum(expected + lasting * surprise, self._most_level)
         if least_level is not None:
             level = np.where(least_level > 0.0, np.maximum(level, least_level), level)
@@ -139,11 +147,11 @@ class Demand:
             expected, surprise, deviation, size, now.span_s, guessed, unknown | now.standing
         )
 
-    def _wants_job_evidence(self) -> bool:
+    def _wants_job_evidence(self, now: Reading) -> bool:
         """Past a pool's first queues, one look in five is enough to follow its job length."""
         if self._looks % 5 == 0:
             return bool(np.count_nonzero(self._queue))
-        eager = np.minimum(self._queue, self._eager_looks) > 0.0
+        eager = np.minimum(self._queue + now.queue, self._eager_looks) > 0.0
         if not np.count_nonzero(eager):
             return False
         self._eager_looks -= eager
@@ -173,6 +181,13 @@ class Demand:
         self.job_evidence = np.minimum(self.job_evidence + evidence, MOST_JOB_EVIDENCE)
         job_s = self.job_s * np.exp(0.7 * np.tanh(error / (0.7 * self.job_evidence + 0.14)))
         self.job_s = np.minimum(np.maximum(job_s, SHORTEST_JOB_S), LONGEST_JOB_S)
+
+    def _fit_job(self, now: Reading, growth: Floats, rows: Flags) -> None:
+        rows = rows & (self.job_evidence < _FITTED_JOB_EVIDENCE)
+        for row, job_s in self._first_queues.follow(rows, now.busy, growth).items():
+            self.job_s, self.job_evidence = self.job_s.copy(), self.job_evidence.copy()
+            self.job_s[row] = min(max(job_s, SHORTEST_JOB_S), LONGEST_JOB_S)
+            self.job_evidence[row] = _FITTED_JOB_EVIDENCE
 
     def _work_seen_since_hidden(self, now: Reading, visible_s: Floats) -> Floats:
         """Per second, which arrivals cannot be below. 0 where that is too brief to go by."""
