@@ -148,3 +148,44 @@ def test_a_step_is_followed_though_the_pool_has_too_few_threads_to_show_a_queue(
 
     # Nothing wakes the loop. Two seconds of backlog, drained in two more, would average 19.
     assert run(scenario(32, unseen), "dra").waiting_by_pool["few"] < 19
+
+
+def test_a_host_that_is_exactly_full_is_not_disturbed_by_trials():
+    def full(s):
+        return {
+            "a": Tenant(8, 0.05, s.steady(4), clump=None),
+            "b": Tenant(1, 1.0, s.steady(4), clump=None),
+        }
+
+    result = run(scenario(8, full), "dra")
+    assert result.cost == pytest.approx(0, abs=1e-9)
+    assert result.looks_per_second < 1.1
+
+
+@pytest.mark.parametrize("cpus", [31, 32, 40])
+def test_steps_whose_peaks_all_fit_end_in_a_fixed_split(cpus):
+    def steps(s):
+        return {
+            "a": Tenant(8, 0.05, 3.7 + s.cron(8, 30, 15), clump=None),
+            "b": Tenant(2, 0.2, 2.7 + s.cron(6, 22, 10, 3), clump=None),
+            "c": Tenant(1, 1.0, 1.7 + s.cron(8, 40, 10, 7), clump=None),
+        }
+
+    assert run(scenario(cpus, steps), "dra").cost < 0.05
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "threads"),
+    [((1, 0.02, 23.3), (4, 0.05, 20.1), 32), ((1, 0.2, 14.6), (1, 0.1, 29.7), 256)],
+)
+def test_overload_from_the_first_second_is_ranked_before_the_queues_are_hidden(
+    first, second, threads
+):
+    def overload(s):
+        return {
+            name: Tenant(weight, job_s, s.steady(cpus), clump=None, threads=threads)
+            for name, (weight, job_s, cpus) in {"a": first, "b": second}.items()
+        }
+
+    load = scenario(32, overload, duration_s=60.0, warmup_s=30.0)
+    assert run(load, "dra").cost < 1.05 * run(load, "static").cost

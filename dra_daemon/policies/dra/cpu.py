@@ -15,6 +15,7 @@ from dra_daemon.policies.dra import cpu_model
 from dra_daemon.policies.dra.cpu_curves import LEVELS, Curves
 from dra_daemon.policies.dra.cpu_demand import PRIOR_JOB_S, Demand, Step
 from dra_daemon.policies.dra.cpu_limits import EXACT, STEP_S
+from dra_daemon.policies.dra.cpu_peaks import Peaks
 from dra_daemon.policies.dra.cpu_prices import Prices, Pricing
 from dra_daemon.policies.dra.cpu_queues import Queues, Reading
 from dra_daemon.policies.dra.cpu_rhythm import Rhythm
@@ -50,6 +51,7 @@ class CpuTrader:
         self._queues = Queues(pools)
         self._demand = Demand(pools, setup.cpu_units, setup.learning)
         self._curves = Curves(pools)
+        self._peaks = Peaks(pools)
         self._rhythms = [Rhythm() for _ in range(pools)]
         self._first_beat_s = math.inf
         self._lesson: list[tuple[float, float, Floats, Step]] = []
@@ -83,7 +85,8 @@ class CpuTrader:
         level = self._anticipate(time_s) if burst_is_due else demand.level
         self._curves.fire(level)
         priced = self._current_pricing(seen, now).prices(cpu, now, demand, level, self._going_rate)
-        proposal = self._trade(priced, cpu, now, seen.elapsed_s)
+        cover = self._peaks.follow(time_s, now, cpu)
+        proposal = self._trade(priced, cpu, now, seen.elapsed_s, cover)
         if not self._has_been_short:
             # The split that dra found stays until it has failed a pool.
             self._has_been_short = bool(np.count_nonzero(now.pressed | (busy > cpu.held)))
@@ -147,13 +150,19 @@ class CpuTrader:
             chances = np.where(priced.certain[:, None], margins < 0.0, chances)
         return priced.per_s[:, None] * chances
 
-    def _trade(self, priced: Prices, cpu: Market, now: Reading, elapsed_s: float) -> Proposal:
+    def _trade(
+        self, priced: Prices, cpu: Market, now: Reading, elapsed_s: float, cover: Counts | None
+    ) -> Proposal:
         reach, most_saved = 8, priced.most_saved[:, None]
         while True:
-            rates = self._rates(priced, cpu.held[:, None] + np.arange(1 - reach, 1 + reach))
+            units = cpu.held[:, None] + np.arange(1 - reach, 1 + reach)
+            rates = self._rates(priced, units)
             advantage = rates - self._going_rate
             later = advantage * priced.horizon_s[:, None]
             worth = advantage * STEP_S + later * most_saved / (np.abs(later) + most_saved)
+            if cover is not None:
+                # These units outbid all others, so that each peak finds them in place.
+                worth[units <= cover[:, None]] = np.abs(worth).max() + 3.0 * most_saved.max()
             change = exchange_nearby(worth, cpu)
             moved = np.count_nonzero(change)
             if not moved or not np.count_nonzero(np.abs(change) == reach):

@@ -116,6 +116,7 @@ class FullPools:
         held: Floats,
         held_before: Floats,
         overloaded: bool,
+        all_fit: bool,
     ) -> Flags:
         """Who should try a spare."""
         tried = self._doubtful & (held > held_before)
@@ -125,6 +126,9 @@ class FullPools:
         due = held != self._fitted_in
         if overloaded or (held - tasks).max() >= 2.0:
             due |= time_s - self._fitted_s > _RETRY_S
+        if all_fit:
+            # A trial would start a backlog that no CPU is free to drain.
+            due[:] = False
         if not overloaded:
             due |= self._has_hidden
         self._doubtful = full & due

@@ -114,5 +114,8 @@ class Queues:
             same_always = np.abs(self._most_tasks - self._unconfined_use) < EXACT
             no_queue &= (self._most_tasks < held + EXACT) > (same_always & (self._most_tasks > 0))
             overloaded = bool(self._queued_s.max() > _OVERLOAD_AFTER_S)
-            hiding |= self._full.follow(time_s, no_queue, tasks, held, self._held, overloaded)
+            all_fit = bool((full > queued).all())
+            hiding |= self._full.follow(
+                time_s, no_queue, tasks, held, self._held, overloaded, all_fit
+            )
         return hiding
