@@ -134,7 +134,7 @@ class MemoryLedger:
                 # A first limit starts above all that the pool holds, cache included.
                 margin = self._block if live[pool] == np.inf else 0.0
                 roomy = min(used[pool] + margin, self._bounds.maximum_bytes[pool])
-                after[pool] = max(targets[pool], used[pool], roomy)
+                after[pool] = max(targets[pool], np.ceil(used[pool]), roomy)
                 writes.append(SetMemoryLimit(names[pool], int(after[pool])))
                 continue
             asked_s, limit_then = self._last_shrinks.get(pool, (-np.inf, np.inf))
