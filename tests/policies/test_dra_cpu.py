@@ -189,3 +189,17 @@ def test_overload_from_the_first_second_is_ranked_before_the_queues_are_hidden(
 
     load = scenario(32, overload, duration_s=60.0, warmup_s=30.0)
     assert run(load, "dra").cost < 1.05 * run(load, "static").cost
+
+
+@pytest.mark.parametrize("demands", [(6, 3, 3), (2, 5, 5)])
+def test_a_queue_that_holds_level_at_full_load_is_not_taken_for_a_hidden_one(demands):
+    def full(s):
+        return {
+            f"p{row}": Tenant(1, 0.1, s.steady(cpus), clump=None)
+            for row, cpus in enumerate(demands)
+        }
+
+    result = run(scenario(12, full, duration_s=40.0, warmup_s=10.0), "dra")
+    assert result.transfers_per_second == 0
+    # The first step alone, on an even split, leaves two tasks that nothing can drain.
+    assert result.cost < 6

@@ -43,6 +43,7 @@ class Queues:
         self._queue, self._queued_s = np.zeros(pools), np.zeros(pools)
         self._background = np.zeros(pools)
         self._most_tasks, self._unconfined_use = np.zeros(pools), np.zeros(pools)
+        self._balanced = np.zeros(pools, dtype=np.bool_)
         self._stuck, self._unexamined_s = np.zeros(pools, dtype=np.bool_), 0.0
 
     def read(self, seen: Observation, busy: Floats, waiting: Floats, job_s: Floats) -> Reading:
@@ -71,6 +72,9 @@ class Queues:
 
         tasks, queued = busy + queue, queue > 0.0
         full = np.abs(busy - held) < EXACT * held
+        # A move would change a queue of threads. One that stays is jobs, arriving as they end.
+        level = np.abs(queue - self._queue) < EXACT
+        self._balanced = level & queued & full & (self._balanced | (held != self._held))
         hiding = self._find_hidden(seen.time_s, tasks, queued, full, held)
         if self.ceilings.watching or np.count_nonzero(unexplained > 0.5):
             limited, may_use_more, unsure = self.ceilings.follow(seen, busy, waiting, room)
@@ -85,12 +89,21 @@ class Queues:
         self._unexamined_s += elapsed_s
         # Steadiness takes seconds to show, but its end must be seen at once.
         if self._unexamined_s > 2.5 * STEP_S or np.count_nonzero(steady.standing):
-            lasting = self._queued_s > _LASTING_QUEUE_S
+            lasting = (self._queued_s > _LASTING_QUEUE_S) > self._balanced
             # Taking a CPU from busy threads turns one from running to waiting, and no more.
             squeezed = change < np.minimum(queue - 0.5, 0.25)
+            squeezed = squeezed > self._balanced
             if steady.watching or np.count_nonzero(lasting | squeezed):
+                not_threads = hiding | self._balanced
                 steady.follow(
-                    tasks, self.tasks, queue, lasting, squeezed, hiding, job_s, self._unexamined_s
+                    tasks,
+                    self.tasks,
+                    queue,
+                    lasting,
+                    squeezed,
+                    not_threads,
+                    job_s,
+                    self._unexamined_s,
                 )
                 pressed = pressed > steady.standing
             self._stuck, self._unexamined_s = lasting & full, 0.0
@@ -107,14 +120,14 @@ class Queues:
         hiding = queued & (np.abs(tasks - self._most_tasks) < EXACT)
         if np.count_nonzero(hiding):
             # Nothing is behind threads that were just as many with CPUs to spare.
-            hiding &= np.abs(tasks - self._unconfined_use) > EXACT
+            hiding &= (np.abs(tasks - self._unconfined_use) > EXACT) > self._balanced
         np.copyto(self._unconfined_use, tasks, where=~(queued | full))
         no_queue = full > queued
         if self._full.watching or np.count_nonzero(no_queue):
             same_always = np.abs(self._most_tasks - self._unconfined_use) < EXACT
             no_queue &= (self._most_tasks < held + EXACT) > (same_always & (self._most_tasks > 0))
             overloaded = bool(self._queued_s.max() > _OVERLOAD_AFTER_S)
-            all_fit = bool((full > queued).all())
+            all_fit = bool((self._balanced | (full > queued)).all())
             hiding |= self._full.follow(
                 time_s, no_queue, tasks, held, self._held, overloaded, all_fit
             )
