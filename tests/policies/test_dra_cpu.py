@@ -203,3 +203,15 @@ def test_a_queue_that_holds_level_at_full_load_is_not_taken_for_a_hidden_one(dem
     assert result.transfers_per_second == 0
     # The first step alone, on an even split, leaves two tasks that nothing can drain.
     assert result.cost < 6
+
+
+@pytest.mark.parametrize("jobs_s", [(2.0, 0.5), (0.5, 2.0)])
+def test_equal_weights_in_overload_are_told_apart_by_a_trial_move(jobs_s):
+    def overload(s):
+        return {
+            f"p{row}": Tenant(1, job_s, s.steady(4.7), clump=None)
+            for row, job_s in enumerate(jobs_s)
+        }
+
+    load = scenario(8, overload, duration_s=60.0, warmup_s=30.0)
+    assert run(load, "dra").cost < 1.05 * run(load, "static").cost

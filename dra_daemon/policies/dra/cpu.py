@@ -19,6 +19,7 @@ from dra_daemon.policies.dra.cpu_peaks import Peaks
 from dra_daemon.policies.dra.cpu_prices import Prices, Pricing
 from dra_daemon.policies.dra.cpu_queues import Queues, Reading
 from dra_daemon.policies.dra.cpu_rhythm import Rhythm
+from dra_daemon.policies.dra.cpu_ties import Ties
 from dra_daemon.policies.exchange import exchange_nearby
 from dra_daemon.policies.interface import (
     FiredRule,
@@ -51,7 +52,7 @@ class CpuTrader:
         self._queues = Queues(pools)
         self._demand = Demand(pools, setup.cpu_units, setup.learning)
         self._curves = Curves(pools)
-        self._peaks = Peaks(pools)
+        self._peaks, self._ties = Peaks(pools), Ties(pools)
         self._rhythms = [Rhythm() for _ in range(pools)]
         self._first_beat_s = math.inf
         self._lesson: list[tuple[float, float, Floats, Step]] = []
@@ -87,6 +88,9 @@ class CpuTrader:
         priced = self._current_pricing(seen, now).prices(cpu, now, demand, level, self._going_rate)
         cover = self._peaks.follow(time_s, now, cpu)
         proposal = self._trade(priced, cpu, now, seen.elapsed_s, cover)
+        if self._setup.learning and proposal.counts is cpu.held:
+            counts = self._ties.trial(cpu, now, priced.per_s, demand.job_evidence)
+            proposal = Proposal(counts, proposal.gain, proposal.loss)
         if not self._has_been_short:
             # The split that dra found stays until it has failed a pool.
             self._has_been_short = bool(np.count_nonzero(now.pressed | (busy > cpu.held)))
