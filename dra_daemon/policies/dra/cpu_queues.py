@@ -73,8 +73,10 @@ class Queues:
         tasks, queued = busy + queue, queue > 0.0
         full = np.abs(busy - held) < EXACT * held
         # A move would change a queue of threads. One that stays is jobs, arriving as they end.
-        level = np.abs(queue - self._queue) < EXACT
-        self._balanced = level & queued & full & (self._balanced | (held != self._held))
+        balanced = queued & (np.abs(queue - self._queue) < EXACT)
+        if np.count_nonzero(balanced):
+            balanced &= full & (self._balanced | (held != self._held))
+        self._balanced = balanced
         hiding = self._find_hidden(seen.time_s, tasks, queued, full, held)
         if self.ceilings.watching or np.count_nonzero(unexplained > 0.5):
             limited, may_use_more, unsure = self.ceilings.follow(seen, busy, waiting, room)
