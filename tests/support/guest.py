@@ -197,6 +197,12 @@ class Guest:
         for folder in (RUNTIME_DROP_INS, persistent, "/var/lib/dra", "/run/dra"):
             shutil.rmtree(folder, ignore_errors=True)
         sh("systemctl daemon-reload; systemctl reset-failed")
+        # A stopped slice's cgroup can linger, with a limit that the next test would take as given.
+        for folder in filter(None, map(cgroup_of, self._units)):
+            with suppress(OSError):
+                (folder / "memory.high").write_text("max")
+            with suppress(OSError):
+                folder.rmdir()
 
 
 def spin(threads):
