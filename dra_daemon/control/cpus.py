@@ -115,11 +115,17 @@ class CpuLedger:
             not_let_go = _NONE.union(*[cpus - wanted[pool] for pool, cpus in pending.items()])
             ready = [p for p, cpus in pending.items() if not_let_go.isdisjoint(wanted[p] - cpus)]
             if not ready:
-                # They wait for one another in a ring, so one lets go first, if it can keep a CPU.
-                kept = {pool: cpus & wanted[pool] for pool, cpus in pending.items()}
-                if first := [pool for pool, cpus in pending.items() if _NONE != kept[pool] != cpus]:
-                    pending[first[0]] = kept[first[0]]
-                    writes.append(SetCpus(names[first[0]], kept[first[0]]))
+                # They wait for one another in a ring. The one that can best afford it goes halfway.
+                halfway = {
+                    pool: free
+                    for pool, cpus in pending.items()
+                    if cpus - wanted[pool] and (free := wanted[pool] - (not_let_go - cpus))
+                }
+                if halfway:
+                    least = self._minimum * self._placer.cpus_per_unit
+                    _, first = max((len(cpus) - least[p], p) for p, cpus in halfway.items())
+                    pending[first] = halfway[first]
+                    writes.append(SetCpus(names[first], halfway[first]))
                     continue
             for pool in ready or list(pending):
                 writes.append(SetCpus(names[pool], wanted[pool]))

@@ -222,8 +222,8 @@ class StormyMachine(Machine):
             assert not group.frozen or group.limit >= ceiling, "frozen by a limit of dra's"
 
 
-# The two fixed seeds recreate a pool while it is being shrunk, and while it overlaps another.
-@pytest.mark.parametrize("seed", sorted({*range(SEEDS), 30, 88}))
+# The fixed seeds recreate a pool that is being shrunk, and make overlapping pools swap CPUs.
+@pytest.mark.parametrize("seed", sorted({*range(SEEDS), 30, 88, 351}))
 def test_promises_hold_through_storms_of_faults(seed, tmp_path):
     rng = random.Random(seed)
     names = [*"abcde"[: rng.randint(2, 5)], *["other"] * (seed % 2)]
