@@ -131,6 +131,6 @@ class FullPools:
             due[:] = False
         if not overloaded:
             due |= self._has_hidden
-        self._doubtful = full & due
-        self.watching = bool(np.count_nonzero(self._doubtful))
-        return self._doubtful
+        doubtful: Flags = full & due
+        self._doubtful, self.watching = doubtful, bool(np.count_nonzero(doubtful))
+        return doubtful
