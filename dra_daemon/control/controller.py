@@ -171,14 +171,18 @@ class Controller:
         ):
             self._allocation = Holdings(cpus, limits_bytes)
         roster = self.mandate.roster
+        events = []
         if not self._announced:
+            # Making a first split is no move, but changing one that was already in force is.
+            trades = [trade for trade in trades if (trade.before == trade.market.held).all()]
             self._announced = settled
-            return [narration.split(roster, self._allocation)] if settled else []
+            events = [narration.split(roster, self._allocation)] if settled else []
         if not self.mandate.tell_moves:
-            return []
+            return events
+        allocation = self._allocation
         return [
-            event for trade in trades for event in narration.moves(trade, roster, self._allocation)
-        ]
+            move for one in trades for move in narration.moves(one, roster, allocation)
+        ] + events
 
     def _note_failures(self, sample: Sample) -> list[Event]:
         names = self.mandate.roster.names
