@@ -107,6 +107,8 @@ class Valuation(Struct, frozen=True):
     """From 0, all prior, to 1, learned."""
     note: str = ""
     """Anything else an operator should know, such as why a waiting pool is given no more."""
+    can_use_more: bool = True
+    """False where the pool waits, but more units would not help."""
 
 
 class Policy:

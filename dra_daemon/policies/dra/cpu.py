@@ -233,6 +233,7 @@ class CpuTrader:
                 rules=self._fired_rules(row, held, priced),
                 progress=float(progress[row]),
                 note=self._note(row, seen.cpu, now),
+                can_use_more=not self._waits_beside_idle_cpus(row, seen.cpu),
             )
             for row, (pool, held) in enumerate(zip(self._setup.pools, seen.cpu.held, strict=True))
             if seen.cpu.maximum[row]
@@ -252,9 +253,11 @@ class CpuTrader:
             if strength > 0
         )
 
+    def _waits_beside_idle_cpus(self, row: int, cpu: Market) -> bool:
+        return math.isfinite(self._queues.ceilings.use[row]) and bool(cpu.waiting[row] > 0.1)
+
     def _note(self, row: int, cpu: Market, now: Reading) -> str:
-        ceiling, beat = self._queues.ceilings.use[row], self._rhythms[row].beat
-        if math.isfinite(ceiling) and cpu.waiting[row] > 0.1:
+        if self._waits_beside_idle_cpus(row, cpu):
             return (
                 "waits while its CPUs are idle, so more would not help: "
                 "look for pinned threads, or a backlog that is not CPU-bound"
@@ -266,7 +269,7 @@ class CpuTrader:
             notes.append("every thread is in use, so the queue may be longer than it looks")
         if self._demand.job_evidence[row] >= 1:
             notes.append(f"a waiting task is about {self._demand.job_s[row]:.3f} s of work")
-        if beat:
+        if beat := self._rhythms[row].beat:
             notes.append(f"bursts every {beat.period_s:.0f} s")
         return "; ".join(notes)
 
