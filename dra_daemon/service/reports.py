@@ -30,8 +30,6 @@ from dra_daemon.units import format_cpu_list
 _DIGITS = 4
 _LARGEST = 1e12
 _POOLS_IN_SUMMARY = 8
-_FUTILE = "would not help"
-"""Marks the policy's notes on why a waiting pool gets no more. The rest are for `dra explain`."""
 
 
 def status_report(
@@ -74,7 +72,7 @@ def _pool_reports(
     learned: dict[str, float] = {}
     futile: dict[str, list[str]] = {}
     for valuation in loop.explain():
-        if _FUTILE in valuation.note:
+        if not valuation.can_use_more:  # Other notes are for `dra explain`.
             futile.setdefault(valuation.pool, []).append(valuation.note)
         learned[valuation.pool] = min(learned.get(valuation.pool, 1.0), float(valuation.progress))
     busy, waiting, busy_s, waiting_s = (row.tolist() for row in (*tally.means, *tally.totals_s()))

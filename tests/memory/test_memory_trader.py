@@ -51,6 +51,7 @@ def test_a_streamer_wins_nothing_whatever_its_weight():
     assert limits_gib(result)[1] >= 12
     assert result.waiting_by_pool["db"] < 0.02
     assert "does not refault" in valuations(loop)[0].note
+    assert [valuation.can_use_more for valuation in valuations(loop)] == [False, True]
 
 
 @pytest.mark.parametrize("shown_stall", [1.0, 0.15])

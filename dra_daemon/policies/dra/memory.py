@@ -142,32 +142,32 @@ class MemoryTrader:
 
     def _stall_saved_s(self, memory: MemoryMarket, blocks: Counts) -> Floats:
         """By each pool's blocks with these numbers, over the horizon. Every row falls."""
-        block, held = self._block, self._cache
+        block, cached = self._block, self._cache
         as_cache = (blocks - memory.unreclaimable[:, None]) * block
-        saved_s = held.saving(as_cache) * (block * growth.HORIZON_S)
-        ratio = np.where(as_cache < held.size[:, None], _REFILL_RATIO, _RECLAIM_RATIO)
-        chance = self._growth.chance(as_cache - held.need[:, None])
-        room_s = chance * ratio * (held.refault_s * block)[:, None]
+        saved_s = cached.saving(as_cache) * (block * growth.HORIZON_S)
+        ratio = np.where(as_cache < cached.size[:, None], _REFILL_RATIO, _RECLAIM_RATIO)
+        chance = self._growth.chance(as_cache - cached.need[:, None])
+        room_s = chance * ratio * (cached.refault_s * block)[:, None]
         # A pool that refaults or streams fills its headroom, so it is worth only what cache is.
-        room_s[held.streams] = 0.0
-        room_s = np.where(held.hurt[:, None], np.minimum(room_s, saved_s), room_s)
-        in_use = np.clip((held.defended[:, None] - as_cache) / block, 0.0, 1.0)
+        room_s[cached.streams] = 0.0
+        room_s = np.where(cached.hurt[:, None], np.minimum(room_s, saved_s), room_s)
+        in_use = np.clip((cached.defended[:, None] - as_cache) / block, 0.0, 1.0)
         return np.maximum(saved_s * in_use, room_s)
 
     def _valuation(self, row: int, curve: Floats, proposal: Proposal) -> Valuation:
         assert proposal.gain is not None and proposal.loss is not None
-        held, rising = self._cache, self._growth
-        if held.hurt[row]:
-            rules = zip(cache.RULES, held.fired[row], held.outputs_per_s[row], strict=True)
-            progress = held.fired[row] @ held.trials[row] / cache.MOST_TRIALS
+        cached, rising = self._cache, self._growth
+        if cached.hurt[row]:
+            rules = zip(cache.RULES, cached.fired[row], cached.outputs_per_s[row], strict=True)
+            progress = cached.fired[row] @ cached.trials[row] / cache.MOST_TRIALS
         else:
             chances = [np.interp(self._block, growth.RISES, rule) for rule in rising.chances[row]]
             rules = zip(growth.RULES, rising.fired[row], chances, strict=True)
             progress = rising.fired[row] @ rising.windows[row] / growth.MOST_WINDOWS
         note = ""
-        if held.streams[row]:
+        if cached.streams[row]:
             note = "it stalls on reclaim but does not refault, so more cache would not help"
-        elif held.thrashes[row]:
+        elif cached.thrashes[row]:
             note = "it refaults, but hardly less when it has more memory"
         return Valuation(
             self._setup.pools[row],
@@ -178,4 +178,5 @@ class MemoryTrader:
             tuple(FiredRule(name, float(on), float(out)) for name, on, out in rules if on > 0),
             float(progress),
             note,
+            can_use_more=not cached.streams[row],
         )
