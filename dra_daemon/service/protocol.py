@@ -179,6 +179,8 @@ class Worth(Struct, frozen=True):
     rules: tuple[Rule, ...] = ()
     learned: float | None = None
     note: str = ""
+    change: int | None = None
+    """What the policy added to `held` at this look. None in history that lacks it."""
 
 
 class MarketReport(Struct, frozen=True):

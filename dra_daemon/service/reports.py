@@ -155,9 +155,11 @@ def explanation(
     valuations = {(one.resource, one.pool): one for one in loop.explain()}
     sizes: dict[Resource, int] = {"cpu": status.cpus_per_unit, "memory": status.memory_block_bytes}
     markets = []
-    for resource, market in zip(sizes, (look.seen.cpu, look.seen.memory), strict=True):
+    offered, proposed = (look.seen.cpu, look.seen.memory), (look.decision.cpu, look.decision.memory)
+    for resource, market, proposal in zip(sizes, offered, proposed, strict=True):
         if market is None:
             continue
+        changes = (proposal.counts if proposal else market.held) - market.held
         pools = tuple(
             Worth(
                 pool.name,
@@ -168,6 +170,7 @@ def explanation(
                 _short(market.busy[row]),
                 _short(market.waiting[row]),
                 float(market.transfer_cost[row]),
+                change=int(changes[row]),
                 **_valued(valuations.get((resource, pool.name)), with_curves),
             )
             for row, pool in enumerate(status.pools)

@@ -16,7 +16,7 @@ _FROZEN = {
 }
 
 
-def amount(market: MarketReport, units: float) -> str:
+def amount(market: MarketReport, units: int) -> str:
     size = units * market.unit_size
     return counted(size, "CPU") if market.resource == "cpu" else format_size(size)
 
@@ -87,6 +87,11 @@ def _price(worth: Worth) -> float:
 
 
 def _best_trade(market: MarketReport, takers: list[Worth], givers: list[Worth], none: str) -> str:
+    """Values alone do not settle it: a policy also judges how long they will hold."""
+    gaining = [worth for worth in takers if (worth.change or 0) > 0]
+    losing = [worth for worth in givers if (worth.change or 0) < 0]
+    if moves := bool(gaining and losing):
+        takers, givers = gaining, losing
     # One pool may top both lists, so the best pair is among the first two of each.
     pairs = [
         (taker, giver)
@@ -101,6 +106,11 @@ def _best_trade(market: MarketReport, takers: list[Worth], givers: list[Worth], 
         f"one unit is worth {taker.gain:.2f} to {taker.pool} and {giver.loss:.2f} to "
         f"{giver.pool}, and moving it costs {taker.transfer_cost + giver.transfer_cost:.2f}"
     )
-    if _bid(taker) > _price(giver):
-        return f"A move from {giver.pool} to {taker.pool} pays: {terms}."
+    move, pays = f"A move from {giver.pool} to {taker.pool}", _bid(taker) > _price(giver)
+    if pays and (moves or taker.change is None):
+        return f"{move} pays: {terms}."
+    if moves:
+        return f"{move} is chosen, although for now {terms}."
+    if pays:
+        return f"{none}: the policy holds back, although for now {terms}."
     return f"{none}: at best, {terms}."

@@ -11,10 +11,14 @@ import msgspec
 import pytest
 
 from dra_daemon.cli.status_view import core_map, render
+from dra_daemon.service import reports
 from dra_daemon.service.listener import MAX_UNTRUSTED_CLIENTS
 from dra_daemon.service.peers import Peer, solaris_peer
 from dra_daemon.service.protocol import Core, Explanation, MarketReport, StatusReport, Worth
 from dra_daemon.service.verdicts import verdicts
+from dra_sim.rules.table import rules
+from dra_sim.run import prepare
+from dra_sim.scenario import file_scenario
 from support.daemon import eventually
 
 NOBODY = 65534
@@ -192,8 +196,8 @@ def test_solaris_credentials_come_from_getpeerucred_and_are_freed():
         solaris_peer(libc, 6)
 
 
-def worth(pool, held, gain, loss, state="live", waiting=0.0):
-    return Worth(pool, state, held, 1, 6, 1.0, waiting, 0.1, gain, loss)
+def worth(pool, held, gain, loss, state="live", waiting=0.0, change=None):
+    return Worth(pool, state, held, 1, 6, 1.0, waiting, 0.1, gain, loss, change=change)
 
 
 @pytest.mark.parametrize(
@@ -211,6 +215,16 @@ def worth(pool, held, gain, loss, state="live", waiting=0.0):
             None,
             "a has tasks waiting, but may not go above 12 CPUs.",
         ),
+        (
+            [worth("a", 3, 0.7, 2, change=0), worth("b", 3, 0, 0.4, change=0)],
+            "a",
+            "a gets no more: the policy holds back, although for now one unit is worth 0.70",
+        ),
+        (
+            [worth("a", 3, 0.5, 2, change=1), worth("b", 3, 0, 0.4, change=-1)],
+            None,
+            "A move from b to a is chosen, although for now",
+        ),
         ([worth("a", 3, 9, 9), worth("b", 1, 0, 0)], "a", "a gets no more: limits"),
         ([worth("a", 3, 9, 9), worth("b", 3, 0, 0, "paused")], None, "no pool to trade with"),
         ([worth("a", 3, None, None), worth("b", 3, None, None)], None, "No values"),
@@ -219,3 +233,19 @@ def worth(pool, held, gain, loss, state="live", waiting=0.0):
 def test_verdicts_name_the_best_trade_or_the_obstacle(pools, asked, expected):
     market = MarketReport("cpu", 2, tuple(pools))
     assert expected in " ".join(verdicts(Explanation(0, "live", "dra", False, ()), market, asked))
+
+
+def test_a_verdict_names_a_move_exactly_when_the_policy_makes_one(site):
+    said = {True: set(), False: set()}
+
+    def explain(look):
+        explanation = reports.explanation(loop, look, (), with_curves=False)
+        verdict = next(verdicts(explanation, explanation.markets[0], None))
+        said[look.allocation.cpus != look.sample.holdings.cpus].add(verdict.split(" ", 1)[0])
+        held_back.append("holds back" in verdict)
+
+    held_back = []
+    loop, _ = prepare(file_scenario(site.config), rules()["dra"], [explain])
+    loop.run(60)
+    assert said == {True: {"A"}, False: {"No"}}
+    assert any(held_back)
