@@ -8,6 +8,9 @@ from dra_daemon.cli.options import json_option
 from dra_daemon.config.directories import DEFAULT_CONFIG
 
 _PATH = click.Path(path_type=Path, readable=False)
+traces_option = click.option(
+    "--traces", metavar="DIR", type=_PATH, help="The folder of public request traces."
+)
 
 
 @click.command()
@@ -22,7 +25,7 @@ _PATH = click.Path(path_type=Path, readable=False)
 @click.option("--seed", type=click.IntRange(0), default=0, help="Fixes the random arrivals.")
 @json_option
 @click.option("--timeline", metavar="CSV", type=_PATH, help="Write one policy's allocations here.")
-@click.option("--traces", metavar="DIR", type=_PATH, help="The folder of public request traces.")
+@traces_option
 @click.option("--recorded", is_flag=True, help="Replay this host's recorded history.")
 @click.option("--config", "config_path", type=_PATH, help="FILE, or a policy for --recorded.")
 @click.option("--list", "listing", is_flag=True, help="List built-in scenarios and policies.")
@@ -49,6 +52,8 @@ def simulate(
         raise click.UsageError("give either a scenario or --recorded; try `dra simulate demo`")
     if config_path and not recorded:
         raise click.UsageError("give the scenario once: as an argument, or with --config")
+    if printing and recorded:
+        raise click.UsageError("--print is for a built-in scenario; drop it or --recorded")
     if timeline == Path("-"):
         raise click.UsageError("--timeline needs a file, since the results go to standard output")
     if timeline and len(policies) > 1:

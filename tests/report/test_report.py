@@ -91,6 +91,25 @@ def test_a_live_host_is_measured(tmp_path):
     assert found["moves"] > 0
 
 
+def test_no_verdict_is_passed_on_memory_which_history_does_not_price(tmp_path, taking_turns):
+    assert "memory is not counted" in findings("--config", taking_turns)["verdict"]
+    policy = record(tmp_path, STEADY)
+    policy.write_text(
+        policy.read_text()
+        .replace("state_dir: state", "state_dir: memory-only")
+        .replace("memory: {}, ", "")
+        .replace("workload:", "cpus: off, memory: {}, workload:")
+    )
+    call("run", "--config", policy)
+    assert findings("--config", policy)["verdict"].startswith("No verdict")
+
+
+def test_a_scenario_of_public_traces_takes_their_folder(tmp_path):
+    (tmp_path / "autothrottle_bursty.txt").write_text("5\n9\n")
+    refusal = call("report", "web-mix", "--traces", tmp_path, exit_code=78)
+    assert "needs autothrottle_diurnal.txt" in refusal.stderr
+
+
 def test_last_narrows_the_span(taking_turns):
     assert findings("--config", taking_turns, "--last", "30s")["duration_s"] == pytest.approx(
         30, abs=2
@@ -107,10 +126,10 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
 
     tags, texts = [], []
     scenario = tmp_path / f"{HOSTILE}.yaml"
-    scenario.write_text(record(tmp_path, TAKING_TURNS[:5]).read_text())
+    scenario.write_text(record(tmp_path, TAKING_TURNS[:5], batch=HOSTILE).read_text())
     call("report", scenario, "--output", tmp_path / "page.html")
     Reader().feed((tmp_path / "page.html").read_text())
-    assert f"dra report: {HOSTILE}" in texts
+    assert {f"dra report: {HOSTILE}", HOSTILE} <= set(texts)
     sources = [attributes["src"] for tag, attributes in tags if "src" in attributes]
     assert len(sources) == 3
     assert all(source.startswith("data:image/svg+xml") for source in sources)
@@ -132,7 +151,8 @@ def test_without_history_it_says_how_to_get_some(tmp_path):
 
 def test_the_page_never_replaces_another_kind_of_file(taking_turns):
     before = taking_turns.read_text()
-    call("report", "--config", taking_turns, "--output", taking_turns, exit_code=2)
+    for output in (taking_turns, "-"):
+        call("report", "--config", taking_turns, "--output", output, exit_code=2)
     assert taking_turns.read_text() == before
 
 

@@ -128,4 +128,7 @@ def _why_empty(folder: Path, until_s: float, unreadable: list[Path]) -> str:
             return f"dra was not recording then; the history in {folder} starts at {start}"
         end = format_clock(files[-1].stat().st_mtime, with_date=True)
         return f"dra was not recording then; the history in {folder} ends at {end}"
-    return f"there is no history in {folder} yet. dra records it while it runs, also in dry-run."
+    return (
+        f"there is no history in {folder} yet. dra records it while it runs, also in dry-run, "
+        "unless history.enabled is false."
+    )

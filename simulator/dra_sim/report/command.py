@@ -6,6 +6,7 @@ import click
 
 from dra_daemon.cli.options import config_option, json_option
 from dra_daemon.cli.quantities import DURATION
+from dra_sim.command import traces_option
 
 _DEFAULT_OUTPUT = Path("dra-report.html")
 
@@ -23,6 +24,7 @@ _DEFAULT_OUTPUT = Path("dra-report.html")
     "--last", "span_s", type=DURATION, default="24h", show_default=True, help="How much history."
 )
 @click.option("--seed", type=click.IntRange(0), default=0, help="Fixes a scenario's arrivals.")
+@traces_option
 @json_option
 def report(
     source: str | None,
@@ -30,13 +32,14 @@ def report(
     output: Path | None,
     span_s: float,
     seed: int,
+    traces: Path | None,
     as_json: bool,
 ) -> None:
     """Write a page on what dra did, or would have done, and what that gains.
 
     It is made from this host's history, or from a simulation of the scenario given.
     """
-    if output and not output.parent.is_dir():
+    if output and (output == Path("-") or not output.parent.is_dir()):
         raise click.UsageError(f"--output {output}: name a file in a folder that exists")
     if output and output.is_file() and output.suffix.lower() not in (".html", ".htm"):
         raise click.UsageError(f"--output {output} would overwrite a file that is not a page")
@@ -52,7 +55,7 @@ def report(
     else:
         from dra_sim.report.from_simulation import story_of_simulation
 
-        story = story_of_simulation(source, seed)
+        story = story_of_simulation(source, seed, traces)
     findings = findings_of(story)
     if output or not as_json:
         from dra_sim.report.page import page_of

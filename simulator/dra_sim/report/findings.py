@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from dra_daemon.arrays import Floats
+from dra_daemon.config.schema import OTHER
 from dra_daemon.control.guard import fit
 from dra_daemon.units import MIB
 from dra_sim.report.story import Outcome, Story
@@ -43,6 +44,8 @@ def findings_of(story: Story) -> Findings:
     duration_s = float(story.elapsed_s.sum())
     rivals = [outcome for outcome in (story.present, story.fixed) if outcome]
     helps, verdict = _verdict(story, rivals)
+    if story.dated and np.isfinite(story.memory_limit_bytes).any():
+        helps, verdict = _beside_memory(story, helps, verdict)
     if story.dated and duration_s < _ENOUGH_HISTORY_S:
         verdict += " That is from under ten minutes of history; look again after a busy day."
     outcomes = (story.dra, *rivals)
@@ -61,6 +64,14 @@ def _verdict(story: Story, rivals: list[Outcome]) -> tuple[bool, str]:
     if not _differs(cost, story.fixed.cost) or cost > story.fixed.cost:
         return True, f"{name} {sentence} A fixed split would serve this load as well."
     return True, f"{name} {sentence}"
+
+
+def _beside_memory(story: Story, helps: bool, verdict: str) -> tuple[bool, str]:
+    """Costs from history count only CPUs, so they must not pass for a verdict on memory."""
+    listed = [name != OTHER for name in story.pools]
+    if np.nan_to_num(story.cpus)[:, listed].any():
+        return helps, f"{verdict} What it does for memory is not counted."
+    return False, "No verdict: dra manages only memory here, and history prices only CPUs."
 
 
 def _differs(cost: float, rival: float) -> bool:

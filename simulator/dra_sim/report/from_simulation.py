@@ -1,5 +1,7 @@
 """A report's story from a run of a scenario."""
 
+from pathlib import Path
+
 import numpy as np
 
 from dra_daemon.arrays import Floats
@@ -12,8 +14,8 @@ from dra_sim.rules.table import rules
 from dra_sim.run import prepare, result_of, run_all
 
 
-def story_of_simulation(source: str, seed: int) -> Story:
-    scenario = scenario_named(source, seed)
+def story_of_simulation(source: str, seed: int, traces_dir: Path | None) -> Story:
+    scenario = scenario_named(source, seed, traces_dir)
     policy = scenario.config.policy
     rule = rules()[policy]
     assert isinstance(rule, Rule)
