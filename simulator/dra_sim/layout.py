@@ -21,7 +21,14 @@ def simulation_of(config: Config) -> Simulation:
 
 
 def host_of(config: Config, model: WorkloadModel) -> Host:
+    """Raises PolicyKeyError for a run that would score nothing."""
     simulation = simulation_of(config)
+    if not model.steps:
+        problem = f"is shorter than one step; make it {model.step_s:g}s or more"
+        raise PolicyKeyError(("simulation", "duration"), problem)
+    if warmup_steps(config, model) >= model.steps:
+        problem = f"leaves nothing to score of the {model.steps * model.step_s:g}s; shorten it"
+        raise PolicyKeyError(("simulation", "warmup"), problem)
     # As on Linux, the first thread of every core is numbered before any second one.
     cores = simulation.cpus // simulation.threads_per_core
     return Host(
@@ -38,9 +45,6 @@ class Layout:
     """Raises PolicyKeyError where the policy does not fit the host or the workload."""
 
     def __init__(self, config: Config, model: WorkloadModel) -> None:
-        if warmup_steps(config, model) >= model.steps:
-            problem = f"leaves nothing to score of the {model.steps * model.step_s:g}s; shorten it"
-            raise PolicyKeyError(("simulation", "warmup"), problem)
         self.host = host_of(config, model)
         check_limits(config, self.host)
         self._model, self._limits = model, Limits.resolve(config, self.host)

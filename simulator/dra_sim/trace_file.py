@@ -216,7 +216,7 @@ class _Reader:
         if not text:
             return math.nan
         try:
-            size = parse_size(text) if text[-1] in "BKMGTbkmgt" else self._number(text)
+            size = parse_size(text) if text[-1].isalpha() else self._number(text)
         except ValueError:
             size = -1
         if size < 0:

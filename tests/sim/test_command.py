@@ -6,7 +6,9 @@ import sys
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
+from dra_daemon.cli import dra
 from dra_daemon.errors import DraError
 from dra_daemon.policies.interface import Policy
 from dra_sim.rules import Rule
@@ -83,6 +85,7 @@ def test_the_demo_shows_moves_and_the_fixed_split():
         (["demo", "--policy=best"], 2, "no policy 'best'"),
         (["demo", "--policy=dra", "--policy=static", "--timeline=t.csv"], 2, "one policy"),
         (["demo", "--timeline=/no/such/folder/t.csv"], 2, "folder that exists"),
+        (["--recorded", "--print"], 2, "built-in"),
         (["azure-mix"], 78, "--traces"),
     ],
 )
@@ -96,13 +99,16 @@ def test_a_bad_command_line(arguments, exit_code, message):
     ("simulation", "message"),
     [
         ({"warmup": "20s"}, "nothing to score"),
+        ({"duration": "10ms"}, "simulation.duration: is shorter than one step"),
         ({"cpus": 1}, "minimums need 2 CPUs"),
         ({"trace": "gone.csv"}, "gone.csv: No such file"),
         ({"threads_per_core": 3}, "multiple"),
     ],
 )
-def test_a_bad_scenario(tmp_path, simulation, message):
-    outcome = simulate(write_scenario(tmp_path, ROWS, POOLS, simulation=simulation))
+@pytest.mark.parametrize("command", ["simulate", "check"])
+def test_a_bad_scenario(tmp_path, command, simulation, message):
+    path = write_scenario(tmp_path, ROWS, POOLS, simulation=simulation)
+    outcome = CliRunner().invoke(dra, [command, "--config", str(path)], catch_exceptions=False)
     assert outcome.exit_code == 78
     assert message in outcome.stderr
 

@@ -104,5 +104,7 @@ def test_memory_is_bytes_or_a_size_and_holds_through_empty_cells(tmp_path):
     text = f"time,pool,cpu,memory\n0,web,1,2GiB\n0.1,web,1,\n0.2,web,1,{GIB}\n0.3,web,1\n"
     memory = read(tmp_path, text, with_memory=True).memory
     assert memory.window(0, 3)[:, 0].tolist() == [2 * GIB, 2 * GIB, GIB]
+    as_in_a_policy = read(tmp_path, text.replace("2GiB", "2Gi"), with_memory=True).memory
+    assert as_in_a_policy.window(0, 1)[0, 0] == 2 * GIB
     with pytest.raises(InputError, match="line 2: memory is in bytes"):
         read(tmp_path, "time,pool,cpu,memory\n0,web,1,4\n1,web,1,2\n", with_memory=True)
