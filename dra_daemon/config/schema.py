@@ -76,6 +76,15 @@ class Reserve(Section, frozen=True):
     cpu_ids: Annotated[CpuIds, _doc("CPUs that no listed pool is ever given.")] = CpuIds()
 
 
+def _can_fetch(url: str) -> bool:
+    try:
+        address = urlsplit(url)
+        reachable = bool(address.hostname) and address.port != 0 and address.username is None
+    except ValueError:
+        return False
+    return reachable and address.scheme in ("http", "https") and " " not in url
+
+
 class Backlog(Section, frozen=True):
     """Where an application publishes its queue length: a file or a URL."""
 
@@ -87,10 +96,11 @@ class Backlog(Section, frozen=True):
     def __post_init__(self) -> None:
         if (self.file is None) == (self.url is None):
             raise ValueError("needs one source. Give either `file` or `url`.")
-        if self.url is not None:
-            address = urlsplit(self.url)
-            if address.scheme not in ("http", "https") or not address.hostname:
-                raise PolicyKeyError(("url",), "not an HTTP address. Write http://HOST:PORT/PATH.")
+        if self.url is not None and not _can_fetch(self.url):
+            problem = (
+                "not a plain HTTP address. Write http://HOST:PORT/PATH, with no user or space."
+            )
+            raise PolicyKeyError(("url",), problem)
 
 
 class History(Section, frozen=True):
