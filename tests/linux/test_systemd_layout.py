@@ -1,5 +1,11 @@
+import resource
+from contextlib import closing
+
 import pytest
 
+from dra_daemon.backends.linux.files import Roots
+from dra_daemon.backends.linux.sampler import Sampler, Target
+from dra_daemon.backends.systemd.other import Other
 from dra_daemon.backends.systemd.setting import Setting
 from dra_daemon.backends.systemd.tree import running_units, slices_around, survey, unit_of
 from dra_daemon.backends.systemd.units import Place, clashes
@@ -22,6 +28,25 @@ def mount(tmp_path):
         tree.add_cgroup(path)
     write_files(tree.folder("empty.mount"), {"cgroup.events": "populated 0"})
     return tree.mount
+
+
+def test_units_beside_a_pool_outgrow_the_usual_descriptor_limit(mount):
+    for number in range(1100):
+        cpus = {"cpuset.cpus.effective": "3" if number == 999 else "0"}
+        write_files(mount / f"system.slice/z{number}.service", cpus)
+    roots = Roots(mount)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    try:
+        with closing(Sampler(roots)) as sampler, closing(Other(None, roots, print)) as other:
+            sampler.watch([Target("db", mount / "system.slice/db.service", False)], {0}, 0.0)
+            layout = survey(mount, frozenset({"db.service"}), frozenset({"system.slice"}))
+            siblings = tuple(folder for folder in layout.siblings if folder.name[0] == "z")
+            other.follow(layout._replace(siblings=siblings))
+            other.shared = frozenset(range(4))
+            assert other.read() == {0, 3}
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_other_is_the_siblings_along_a_pools_path(mount):

@@ -105,13 +105,11 @@ def stall_us(pressure: bytes) -> int | None:
 
 
 def allow_descriptors(count: int) -> None:
-    """The usual soft limit of 1,024 is only enough for about a hundred pools."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY or count <= soft:
-        return
-    if hard != resource.RLIM_INFINITY and count > hard:
+    """Take the hard limit: besides `count`, every unit that starts beside a pool needs one."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if count > hard:
         raise DraError(
             f"these pools need {count} open files and the limit is {hard}; "
             "raise it with `ulimit -n`, or LimitNOFILE= in the unit"
         )
-    resource.setrlimit(resource.RLIMIT_NOFILE, (count, hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
