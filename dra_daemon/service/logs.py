@@ -1,6 +1,7 @@
 """Events as journal entries, as lines for a terminal, or as JSON lines."""
 
 import os
+import queue
 import sys
 import threading
 import time
@@ -8,10 +9,12 @@ import uuid
 from collections.abc import Callable, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TextIO
 
 from dra_daemon.config.wording import printable
 from dra_daemon.events import Event
+from dra_daemon.service.threads import start_thread
 
 # structlog loads rich if it can, for tracebacks that we never ask for: 5 MiB and 50 ms.
 _rich_was_unloaded = sys.modules.setdefault("rich", None) is None  # type: ignore[arg-type]
@@ -24,6 +27,7 @@ Entry = MutableMapping[str, Any]
 
 REPEATS_PER_WINDOW = 3
 WINDOW_S = 60.0
+MOST_WAITING = 2000
 _PRIORITIES = {"error": 3, "warning": 4, "info": 6}
 _MESSAGE_ID_NAMESPACE = uuid.UUID("6d1f0b52-8c0e-4b7a-9a57-3f2c41d7e9b4")
 
@@ -56,7 +60,28 @@ class _Journal:
     def info(self, **fields: str) -> None:
         self._sendv(*(f"{key}={text}".encode(errors="replace") for key, text in fields.items()))
 
+
+class _Spool:
+    """Writes on a thread of its own: a journal or a pipe can block, and the loop must not."""
+
+    def __init__(self, sink: Any) -> None:
+        self.sink = sink
+        self.waiting: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = start_thread("log", self._write)
+
+    def info(self, *line: str, **fields: str) -> None:
+        self.waiting.put(partial(self.sink.info, *line, **fields))
+
     warning = error = info
+
+    def close(self) -> None:
+        self.waiting.put(None)
+        self._thread.join()
+
+    def _write(self) -> None:
+        while write := self.waiting.get():
+            with suppress(OSError):
+                write()
 
 
 def _is_journal(stream: TextIO) -> bool:
@@ -76,7 +101,7 @@ def _for_reading(_logger: object, _level: str, entry: Entry) -> Entry:
     return shown
 
 
-def _stream_logger(stream: TextIO) -> Any:
+def _stream_logger(stream: TextIO, spool: _Spool) -> Any:
     steps: list[Any]
     if stream.isatty():
         steps = [
@@ -92,12 +117,13 @@ def _stream_logger(stream: TextIO) -> Any:
             lambda _logger, _level, entry: {"event": entry["event"], **entry},
             structlog.processors.JSONRenderer(),
         ]
-    return structlog.wrap_logger(structlog.WriteLogger(stream), steps).bind()
+    return structlog.wrap_logger(spool, steps).bind()
 
 
-def _journal_logger() -> Any:
+def _journal_logger(spool: _Spool) -> Any:
+    spool.sink = _Journal()
     steps = [lambda _logger, level, entry: journal_fields(level, entry)]
-    return structlog.wrap_logger(_Journal(), steps).bind()
+    return structlog.wrap_logger(spool, steps).bind()
 
 
 @dataclass
@@ -107,17 +133,19 @@ class _Window:
 
 
 class Log:
-    """Safe from any thread. A log that cannot be written never stops the daemon."""
+    """Safe from any thread. A log that cannot be written never holds the daemon up."""
 
     def __init__(self, stream: TextIO, now_s: Callable[[], float] = time.monotonic) -> None:
         self._now_s = now_s
         self._lock = threading.Lock()
         self._windows: dict[tuple[str, object], _Window] = {}
         self._counts: dict[str, int] = {}
-        self._logger = _stream_logger(stream)
+        self._lost = 0
+        self._spool = _Spool(structlog.WriteLogger(stream))
+        self._logger = _stream_logger(stream, self._spool)
         if _is_journal(stream):
             try:
-                self._logger = _journal_logger()
+                self._logger = _journal_logger(self._spool)
             except ImportError:
                 message = "the journal gets JSON lines, not fields: install dra's [systemd] extra"
                 self(Event("journal_unavailable", message, level="warning"))
@@ -129,17 +157,34 @@ class Log:
             suppressed = self._admit(event) if limited and event.level != "info" else 0
         if suppressed is None:
             return False
-        fields = {"event": event.name, "message": event.message, **event.fields}
-        if suppressed:
-            fields["suppressed"] = suppressed
-        with suppress(OSError):
-            getattr(self._logger, event.level)(**fields)
+        if self._spool.waiting.qsize() < MOST_WAITING:
+            self._report_losses()
+            self._send(event, **({"suppressed": suppressed} if suppressed else {}))
+        else:
+            with self._lock:
+                self._lost += 1
         return True
+
+    def close(self) -> None:
+        """Waits until everything is written, so let go of the host first."""
+        self._report_losses()
+        self._spool.close()
 
     def counts(self) -> dict[str, int]:
         """By event name, suppressed repeats included."""
         with self._lock:
             return dict(self._counts)
+
+    def _send(self, event: Event, **extra: int) -> None:
+        fields = {"event": event.name, "message": event.message, **event.fields, **extra}
+        getattr(self._logger, event.level)(**fields)
+
+    def _report_losses(self) -> None:
+        with self._lock:
+            lost, self._lost = self._lost, 0
+        if lost:
+            message = f"the log was blocked, and {lost} of its events are lost"
+            self._send(Event("log_overflow", message, {"lost": lost}, "warning"))
 
     def _admit(self, event: Event) -> int | None:
         """None to drop a repeat; otherwise how many were dropped since the last one shown."""

@@ -26,8 +26,7 @@ NO_STATE_DIR = Path("/proc/dra-has-no-state")
 
 def run(config_path: Path, dry_run: bool, duration_s: float | None) -> int:
     """Returns the exit code. Raises DraError if the daemon cannot start."""
-    log = Log(sys.stderr)
-    with ExitStack() as held:
+    with closing(Log(sys.stderr)) as log, ExitStack() as held:
         signals = held.enter_context(_catching_signals())
         config_path = config_path.absolute()
         policy_file = load(config_path)

@@ -4,20 +4,27 @@ import os
 import pty
 import re
 import sys
+import threading
 import types
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from dra_daemon.events import Event
-from dra_daemon.service.logs import Log, message_id
+from dra_daemon.service.logs import MOST_WAITING, Log, message_id
 
 ROOT = Path(__file__).parents[2]
 MOVE = Event("move", "moved to w\x1b[2J\neb 100%s", {"to": "w\neb", "units": 2, "dry_run": False})
 
 
+def log_once(stream):
+    with closing(Log(stream)) as log:
+        return log(MOVE)
+
+
 def test_a_pipe_gets_one_json_line_per_event():
-    Log(stream := io.StringIO())(MOVE)
+    log_once(stream := io.StringIO())
     (line,) = stream.getvalue().splitlines()
     assert line.startswith('{"event": "move"')
     assert json.loads(line).items() >= {"message": MOVE.message, **MOVE.fields}.items()
@@ -26,7 +33,7 @@ def test_a_pipe_gets_one_json_line_per_event():
 def test_a_terminal_gets_the_message_as_text():
     screen, terminal = pty.openpty()
     with os.fdopen(terminal, "w") as stream:
-        Log(stream)(MOVE)
+        log_once(stream)
         shown = os.read(screen, 4096).decode()
     os.close(screen)
     assert r"moved to w\x1b[2J\neb 100%s" in shown
@@ -39,10 +46,10 @@ def test_the_journal_gets_fields_only_when_it_is_stderr(tmp_path, monkeypatch):
     with (tmp_path / "journal").open("w") as stream, (tmp_path / "file").open("w") as redirected:
         stat = os.fstat(stream.fileno())
         monkeypatch.setenv("JOURNAL_STREAM", f"{stat.st_dev}:{stat.st_ino}")
-        Log(stream)(MOVE)
-        Log(redirected)(MOVE)
+        log_once(stream)
+        log_once(redirected)
         monkeypatch.setitem(sys.modules, "systemd.journal", None)
-        Log(stream)
+        Log(stream).close()
     (fields,) = sent
     assert set(fields) == {
         rb"MESSAGE=moved to w\x1b[2J\neb 100%s",
@@ -65,6 +72,7 @@ def test_repeated_trouble_is_limited_per_pool_and_counted():
         log(Event("write_failed", f"attempt {now_s}", {"pool": "web"}, "warning"))
         log(MOVE)
     log(Event("write_failed", "first", {"pool": "db"}, "warning"))
+    log.close()
     lines = [json.loads(line) for line in stream.getvalue().splitlines()]
     failures = [(line["message"], line.get("suppressed")) for line in lines if "pool" in line]
     assert failures == [
@@ -80,9 +88,24 @@ def test_a_log_that_cannot_be_written_raises_nothing():
     reader, writer = os.pipe()
     os.close(reader)
     stream = os.fdopen(writer, "w")
-    assert Log(stream)(MOVE)
+    assert log_once(stream)
     with pytest.raises(BrokenPipeError):
         stream.close()
+
+
+def test_a_pipe_that_nobody_reads_holds_nothing_up_and_losses_are_counted():
+    reader, writer = os.pipe()
+    with os.fdopen(reader) as pipe, os.fdopen(writer, "w") as stream:
+        log = Log(stream)
+        logging = threading.Thread(target=lambda: [log(MOVE) for _ in range(2 * MOST_WAITING)])
+        logging.start()
+        logging.join(20)
+        assert not logging.is_alive()
+        threading.Thread(target=lambda: (log.close(), stream.close())).start()
+        events = [json.loads(line) for line in pipe]
+    lost = sum(event["lost"] for event in events if event["event"] == "log_overflow")
+    assert lost > 0
+    assert lost + sum(event["event"] == "move" for event in events) == 2 * MOST_WAITING
 
 
 def test_every_event_is_documented():
