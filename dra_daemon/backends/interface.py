@@ -100,6 +100,8 @@ class Change(Struct, frozen=True):
     """Applied in order, after earlier changes, each read back. A failure drops the rest."""
     shrinks: tuple[ShrinkMemory, ...] = ()
     """Slow, so run apart: they never delay `writes`."""
+    rescue: bool = False
+    """`writes` raises the limit of a pool about to freeze, and may overtake earlier changes."""
 
 
 class Failure(Struct, frozen=True):

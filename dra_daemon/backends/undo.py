@@ -12,6 +12,7 @@ from dra_daemon.events import Event, Resource
 from dra_daemon.storage import set_aside, write_atomically
 
 FILE_NAME = "undo.json"
+RUNTIME_DROP_INS = Path("/run/systemd/system.control")
 _VERSION = 1
 
 Key: TypeAlias = tuple[str, Resource]
@@ -46,7 +47,7 @@ def recorded_backend(state_dir: Path) -> str | None:
         stored = _read(state_dir / FILE_NAME)
     except msgspec.DecodeError:
         # Only this backend keeps a second copy, beside the settings themselves.
-        return "systemd" if any(Path("/run/systemd/system.control").glob("*/*.dra")) else None
+        return "systemd" if any(RUNTIME_DROP_INS.glob("*/*.dra")) else None
     return stored.backend if stored else None
 
 

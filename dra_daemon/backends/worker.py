@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from msgspec import Struct
 
@@ -31,6 +31,7 @@ Reclaim: TypeAlias = Callable[[ShrinkMemory, Callable[[], bool]], None]
 """Free memory toward the limit, giving up once the second argument returns true."""
 Signals: TypeAlias = Mapping[int, tuple[int, Callable[[int], Wake | None]]]
 """By descriptor: poll events to wait for, and what those that came mean to the loop."""
+_Result = TypeVar("_Result")
 
 
 class Progress(Struct, frozen=True):
@@ -54,6 +55,20 @@ def one_by_one(apply: Callable[[Write], None]) -> Apply:
         return None
 
     return apply_all
+
+
+def in_background(name: str, job: Callable[[], _Result]) -> Future[_Result]:
+    """For a job that its caller may stop waiting for."""
+    outcome: Future[_Result] = Future()
+    threading.Thread(None, _fulfil, name, (outcome, job), daemon=True).start()
+    return outcome
+
+
+def _fulfil(outcome: Future[_Result], job: Callable[[], _Result]) -> None:
+    try:
+        outcome.set_result(job())
+    except Exception as error:
+        outcome.set_exception(error)
 
 
 class Lane:
@@ -134,24 +149,20 @@ class Worker:
         def attempt() -> None:
             try:
                 job()
-            except Exception as error:
+            finally:
                 self._finish(writing)
-                outcome.set_exception(error)
-            else:
-                self._finish(writing)
-                outcome.set_result(None)
 
         with self._lock:
             self._unfinished += writing
-        self.write_lane.put(attempt)
+        self.write_lane.put(partial(_fulfil, outcome, attempt))
         return outcome
 
-    def finish(self, job: Callable[[], None], timeout_s: float | None = None) -> None:
-        """Run `job` after the queued writes, and raise what it raises, or `TimeoutError`."""
+    def finish(self, job: Callable[[], None]) -> None:
+        """Run `job` after the queued writes, and raise what it raises."""
         outcome = self.run(job, writing=True)
         while not self._threaded and self.write_lane.step():
             pass
-        outcome.result(timeout_s)
+        outcome.result()
 
     def cancel(self) -> None:
         """Drop every submitted write and shrink that has not begun."""

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,12 +16,22 @@ from dra_daemon.policies.interface import MemoryMarket
 
 _LONGEST_BACKOFF_S = 4.0
 _FRUITLESS_SHRINK_GAP_S = 2.0
+_FRUITLESS_CUTS = 3
+_EXCUSED_S = 30.0
+"""A donor whose limit will not come down keeps it for this long, if others can give instead."""
 _SHRINK_STEP_RATIO = 1 / 64
 _PAGE_SLACK = 65536
 """Kernels round limits down to pages, which are at most this large."""
 
 _Terms: TypeAlias = tuple[Counts, Counts, Counts, Floats]
 """A market's holdings, minimums, maximums and live limits."""
+
+
+class _Cut(NamedTuple):
+    """The latest request to lower a limit that has not moved since."""
+
+    asked_s: float = -np.inf
+    tries: int = 0
 
 
 class MemoryLedger:
@@ -45,15 +55,20 @@ class MemoryLedger:
         self._writable = bounds.managed & ~roster.hands_off & ~roster.rehearsed
         self._fixed = bounds.managed & (roster.paused | roster.hands_off)
         self._backoff = Backoff(_LONGEST_BACKOFF_S)
-        self._last_shrinks: dict[int, tuple[float, float]] = {}
-        """When each pool was last asked to shrink, and from what limit."""
+        self._rescue_backoff = Backoff(_LONGEST_BACKOFF_S)
+        self._rescues: dict[SetMemoryLimit, int] = {}
+        """Those under way, each with its pool's row."""
+        self._cuts: dict[int, _Cut] = {}
+        self._excused_until_s: dict[int, float] = {}
         self._offer: tuple[tuple[object, ...], _Terms] | None = None
         """The last terms, after the arrays that they were worked out from."""
         self._market: tuple[MemorySample, _Terms, MemoryMarket] | None = None
         """The last market, after what it was made of."""
         self._stalled = np.zeros(len(roster.names), dtype=bool)
         self._read_from: tuple[int | None, ...] = ()
-        self._live = self._requested = self._intended_before
+        self._live = self._intended_before
+        self._granted: dict[int, float] = {}
+        """The raises that `settle` has paid for, while they are being written."""
         self._budget = 0
         self._least = self._most = np.zeros(len(roster.names), dtype=np.int64)
         self._total = 0
@@ -73,8 +88,7 @@ class MemoryLedger:
         """The market as the policy should see it. Safety goes by `memory`, the latest sample."""
         self._read_limits(sample)
         self._follow_budget(memory.unmanaged_bytes)
-        if self._backoff.resting:
-            self._backoff.release(sample.time_s)
+        self._end_rests(sample.time_s)
         if not self._adopted:
             self._adopt(memory)
         self._headroom.update(sample, memory, self._live)
@@ -131,51 +145,47 @@ class MemoryLedger:
             if names[pool] in sample.shrinking and live[pool] < np.inf:
                 continue
             if targets[pool] >= used[pool] or live[pool] == np.inf:
+                self._count_cut(pool, sample.time_s)
                 # A first limit starts above all that the pool holds, cache included.
                 margin = self._block if live[pool] == np.inf else 0.0
                 roomy = min(used[pool] + margin, self._bounds.maximum_bytes[pool])
                 after[pool] = max(targets[pool], np.ceil(used[pool]), roomy)
                 writes.append(SetMemoryLimit(names[pool], int(after[pool])))
                 continue
-            asked_s, limit_then = self._last_shrinks.get(pool, (-np.inf, np.inf))
-            if live[pool] != limit_then or sample.time_s >= asked_s + _FRUITLESS_SHRINK_GAP_S:
+            if sample.time_s >= self._cuts.get(pool, _Cut()).asked_s + _FRUITLESS_SHRINK_GAP_S:
                 # Small steps let the receiver have the first block while the next is being freed.
                 step = max(self._block, used[pool] * _SHRINK_STEP_RATIO)
                 limit = max(targets[pool], min(used[pool], live[pool]) - step)
                 shrinks.append(ShrinkMemory(names[pool], int(limit)))
-                self._last_shrinks[pool] = sample.time_s, live[pool]
+                self._count_cut(pool, sample.time_s)
 
         # Others' limits are not dra's to count on, so they count as what it meant them to be.
         committed = np.where(self._writable & (after < np.inf), after, self._targets())
         free = self._total * self._block - committed.sum()
         raises = np.flatnonzero(pending & (targets > live)).tolist()
+        endangered = self._endangered()
         for pool in sorted(raises, key=lambda pool: live[pool] - used[pool]):
             granted = min(targets[pool] - live[pool], free)
             if granted > min(targets[pool] - live[pool] - _PAGE_SLACK, self._block / 2):
                 free -= granted
-                after[pool] += granted
-                writes.append(SetMemoryLimit(names[pool], int(after[pool])))
-        self._requested = after
+                self._granted[pool] = live[pool] + granted
+                if pool not in endangered:
+                    writes.append(SetMemoryLimit(names[pool], int(self._granted[pool])))
         return Change(tuple(writes), tuple(shrinks)) if writes or shrinks else None
 
     def rescue(self) -> list[Change]:
         """Raise limits that are about to be hit, without waiting for memory to come free.
 
-        Each is a change of its own, so that no other pool's failure can drop it.
+        Each is a change of its own, so that no other pool's write can hold it up or drop it.
+        It includes what `settle` has granted, which may be waiting behind a slow write.
         """
-        if not (self._overcommit and self._headroom.any_in_danger):
-            return []
-        targets = np.minimum(
-            self._targets(), self._blocks(self._headroom.wanted_bytes) * self._block
-        )
-        endangered = self._headroom.in_danger & self._writable
-        endangered &= targets >= np.maximum(self._requested, self._live) + _PAGE_SLACK
-        endangered[list(self._backoff.resting)] = False
-        self._requested = np.where(endangered, targets, self._requested)
-        return [
-            Change((SetMemoryLimit(self._roster.names[pool], int(targets[pool])),))
-            for pool in np.flatnonzero(endangered).tolist()
-        ]
+        names, granted = self._roster.names, self._granted
+        rescues = {
+            SetMemoryLimit(names[pool], int(max(needed, granted.get(pool, 0)))): pool
+            for pool, needed in self._endangered().items()
+        }
+        self._rescues |= rescues
+        return [Change((write,), rescue=True) for write in rescues]
 
     def stalled(self) -> Flags:
         """Pools that stall on a limit which may rise no further.
@@ -187,6 +197,42 @@ class MemoryLedger:
         barred &= self._writable & (self._targets() < self._live + self._block)
         self._stalled = barred & (headroom.stalling | (self._stalled & headroom.stalled_lately))
         return self._stalled
+
+    def _endangered(self) -> dict[int, float]:
+        """The pools to rescue now, each with the limit that it needs."""
+        if not (self._overcommit and self._headroom.any_in_danger):
+            return {}
+        needed = self._blocks(self._headroom.wanted_bytes) * self._block
+        needed = np.minimum(self._targets(), needed)
+        coming = self._live.copy()
+        for write, pool in self._rescues.items():
+            coming[pool] = max(coming[pool], write.limit_bytes)
+        endangered = self._headroom.in_danger & self._writable & (needed >= coming + _PAGE_SLACK)
+        endangered[list(self._rescue_backoff.resting)] = False
+        return {pool: needed[pool] for pool in np.flatnonzero(endangered).tolist()}
+
+    def _count_cut(self, pool: int, now_s: float) -> None:
+        tries = self._cuts.get(pool, _Cut()).tries
+        self._cuts[pool] = _Cut(now_s, tries + 1)
+        if tries >= _FRUITLESS_CUTS and self._live[pool] < np.inf:
+            self._excused_until_s[pool], self._offer = now_s + _EXCUSED_S, None
+
+    def _end_rests(self, now_s: float) -> None:
+        for backoff in (self._backoff, self._rescue_backoff):
+            if backoff.resting:
+                backoff.release(now_s)
+        for pool, until_s in list(self._excused_until_s.items()):
+            if until_s <= now_s or pool not in self._cuts:
+                del self._excused_until_s[pool]
+                self._offer = None
+
+    def _excusing(self, minimum: Counts, busy: Floats) -> Counts:
+        """Minimums that leave stuck donors what they have, as far as the budget allows."""
+        stuck = list(self._excused_until_s)
+        wished = minimum.copy()
+        kept = np.minimum(self._blocks(self._live[stuck]), self._most[stuck])
+        wished[stuck] = np.maximum(minimum[stuck], kept)
+        return fit(wished, minimum, wished, min(self._budget, int(wished.sum())), busy)
 
     def _terms(self, busy: Floats) -> _Terms:
         least, most = self._least, self._most
@@ -201,6 +247,8 @@ class MemoryLedger:
         elif not self._overcommit and minimum.sum() > self._budget:
             kept = np.maximum(least, np.minimum(minimum, self.held))
             minimum = fit(kept, kept, minimum, self._budget, busy)
+        if self._excused_until_s:
+            minimum = np.where(self._fixed, minimum, self._excusing(minimum, busy))
         maximum = np.where(self._fixed, minimum, np.maximum(most, minimum))
         self._total = max(self._budget, int(minimum.sum()))
         held = self.held
@@ -222,9 +270,18 @@ class MemoryLedger:
     def _read_limits(self, sample: Sample) -> None:
         limits = sample.holdings.memory_limit_bytes
         if limits is not self._read_from and limits != self._read_from:
-            self._read_from, self._live, self._in_step = limits, _as_floats(limits), False
+            before, live = self._live, _as_floats(limits)
+            self._read_from, self._live, self._in_step = limits, live, False
+            self._cuts = {row: cut for row, cut in self._cuts.items() if live[row] == before[row]}
+        for write in (failure.write for failure in sample.failures):
+            if isinstance(write, SetMemoryLimit) and write in self._rescues:
+                pool = self._rescues.pop(write)
+                # A rescue that the kernel shows has worked, whatever became of the rest of it.
+                if self._live[pool] + _PAGE_SLACK <= write.limit_bytes:
+                    self._rescue_backoff.fail(pool, sample.time_s)
         if not sample.writing:
-            self._requested = self._live
+            self._granted.clear()
+            self._rescues.clear()
 
     def _follow_budget(self, unmanaged_bytes: float) -> None:
         bounds = self._bounds

@@ -1,6 +1,6 @@
 import pytest
 
-from dra_daemon.backends.interface import ShrinkMemory
+from dra_daemon.backends.interface import SetMemoryLimit, ShrinkMemory
 from dra_daemon.control.overrides import Overrides, Pin
 from dra_daemon.units import GIB, MIB
 from support.machine import Machine
@@ -114,6 +114,79 @@ def test_a_shrink_that_frees_nothing_is_retried_slowly_and_grants_nothing(start,
     daemon.run(20)
     assert 5 <= len(shrinks) <= 11
     assert machine.groups["db"].limit == limit
+
+
+@pytest.mark.parametrize("fault", ["frees nothing", "is refused"])
+@pytest.mark.parametrize("need", ["pin", "heap"])
+def test_another_donor_gives_when_the_first_one_cannot(start, fault, need):
+    machine = Machine.unsplit(["db", "batch", "web", "other"])
+    db, batch, web, _ = machine.groups.values()
+    hold(batch, cache=7 * GIB)
+    hold(web, cache=4 * GIB)
+    daemon = start(machine, POOLS + "  web: {unit: web.slice, memory: {}}")
+    daemon.run(3)
+    limit, write = batch.limit, machine.write
+
+    def write_but_for_batch(change):
+        if change.pool != "batch":
+            write(change)
+        elif fault == "is refused":
+            raise OSError("refused")
+
+    machine.write = write_but_for_batch
+    if need == "pin":
+        daemon.loop.override(Overrides(pins={"db": Pin(memory_bytes=7 * GIB)}))
+    else:
+        db.wanted_anonymous = 6.5 * GIB
+    daemon.run(40)
+    for _ in range(100):
+        assert (db.limit >= 6.75 * GIB, batch.limit) == (True, limit)
+        assert promised(machine) <= SHAREABLE
+        daemon.run(1)
+
+    machine.write = write
+    daemon.loop.override(Overrides(pins={"db": Pin(memory_bytes=12 * GIB)}))
+    daemon.run(40)
+    assert db.limit == 12 * GIB
+
+
+def test_a_rescue_waits_neither_for_queued_writes_nor_for_the_rest_after_a_failure(start, machine):
+    """As with a stalled bus: only rescues reach the kernel, and every write is reported failed."""
+    daemon = start(machine, POOLS)
+    daemon.run(3)
+    db = machine.groups["db"]
+
+    def take_rescues(change):
+        if change.rescue:
+            db.limit = change.writes[0].limit_bytes
+
+    def time_out(write):
+        raise OSError("timed out")
+
+    machine.submitted, machine.write = take_rescues, time_out
+    machine.may_work = lambda: machine.steps % 20 == 0
+    db.wanted_anonymous, machine.bytes_per_step = 14 * GIB, GIB / 10
+    daemon.run(7)
+    daemon.reload(POOLS)
+    daemon.run(7.6)
+    assert db.anonymous == 14 * GIB
+    assert daemon.named("write_failed")
+
+
+def test_a_rescue_that_the_kernel_refuses_is_not_repeated_at_every_look(start, machine):
+    daemon = start(machine, POOLS)
+    daemon.run(3)
+    raises = []
+
+    def refuse(write):
+        raises.append(isinstance(write, SetMemoryLimit) and write.pool == "db")
+        raise OSError("refused")
+
+    machine.write = refuse
+    machine.groups["db"].wanted_anonymous, machine.bytes_per_step = 14 * GIB, GIB
+    daemon.run(40)
+    assert machine.groups["db"].frozen
+    assert 5 <= sum(raises) <= 25
 
 
 def test_a_fast_allocator_is_followed_in_few_writes(start, machine):

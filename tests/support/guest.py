@@ -5,9 +5,10 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
@@ -85,6 +86,17 @@ def disjoint(*units):
 
 def show(unit, name):
     return sh(f"systemctl show --value -p {name} {shlex.quote(unit)}")
+
+
+@contextmanager
+def stopped(service):
+    """Its process gets no CPU time meanwhile."""
+    pid = int(show(service, "MainPID"))
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 def settings():

@@ -29,9 +29,7 @@ class Load:
         def counts():
             unit = f"{self.pool}.slice"
             refaults = counter(unit, "memory.stat", "workingset_refault_file") * 4096 / MIB
-            pressure = (cgroup_of(unit) / "memory.pressure").read_text()
-            stalled_s = int(re.search(r"total=(\d+)", pressure)[1]) / 1e6
-            return time.monotonic(), self.done, refaults, stalled_s
+            return time.monotonic(), self.done, refaults, stalled_s(self.pool)
 
         before = counts()
         time.sleep(period_s)
@@ -42,6 +40,12 @@ class Load:
 def held(pool, key):
     """A line of memory.stat."""
     return counter(f"{pool}.slice", "memory.stat", key) / MIB
+
+
+def stalled_s(pool):
+    """On memory, since the pool began."""
+    pressure = (cgroup_of(f"{pool}.slice") / "memory.pressure").read_text()
+    return int(re.search(r"total=(\d+)", pressure)[1]) / 1e6
 
 
 def limit(pool):

@@ -180,7 +180,7 @@ class DirectBackend(CgroupV2Backend):
                     "cgroup tree mounted writable; or use --dry-run."
                 )
 
-    def _review(self, holdings_changed: bool) -> None:
+    def _review(self) -> None:
         assert self._config
         config = self._config
         if any(cpus != self._usable_cpus(parent) for parent, cpus in self._parents.items()):

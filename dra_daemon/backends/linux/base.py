@@ -58,7 +58,7 @@ class CgroupV2Backend(ABC):
         """On the write lane: record the original, write, read back. Raises if any of it fails."""
 
     @abstractmethod
-    def _review(self, holdings_changed: bool) -> None:
+    def _review(self) -> None:
         """Once a second and after writes: look for late pools and for other writers."""
 
     def _other_cpus(self) -> frozenset[int]:
@@ -72,13 +72,15 @@ class CgroupV2Backend(ABC):
         sampler, progress, now_s = self._sampler, self._worker.progress(), time.monotonic()
         if progress.wrote or now_s >= self._review_due_s:
             self._review_due_s = now_s + _REVIEW_GAP_S
-            self._review(sampler.read_holdings(self._other_cpus()))
+            sampler.read_holdings(self._other_cpus())
+            self._review()
             if self._online.read() != self._online_seen:
                 self._host_changed = True
         reading = sampler.measure(now_s)
         if sampler.renewed:
             self._arm_triggers()
-            self._review(sampler.read_holdings(self._other_cpus()))
+            sampler.read_holdings(self._other_cpus())
+            self._review()
         # Balloon drivers change the total all the time, by a little.
         resized = abs(sampler.host_memory_bytes - self._memory_bytes) >= 64 * MIB
         return Sample(

@@ -3,13 +3,22 @@
 import select
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from concurrent.futures import wait
 from functools import cached_property, partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from dra_daemon.backends.interface import Holdings, Host, PoolFacts, Wake, Write
+from dra_daemon.backends.interface import (
+    Change,
+    Holdings,
+    Host,
+    PoolFacts,
+    Sample,
+    SetMemoryLimit,
+    Wake,
+    Write,
+)
 from dra_daemon.backends.linux.base import CgroupV2Backend
 from dra_daemon.backends.linux.files import Roots, limit_bytes, read_once
 from dra_daemon.backends.linux.host import describe_host, memory_ceiling_bytes, missing_measurements
@@ -46,7 +55,7 @@ class SystemdBackend(CgroupV2Backend):
 
     def inspect(self, config: Config) -> Host:
         mount, places = self._roots.mount, self._locate(config, must_know=True)
-        check(config, places, mount)
+        check(config, places, mount, self._is_urgent)
         plan = Plan.of(config, places)
         lacks = self._lacks(config, places, survey(mount, plan.units, plan.around_units))
         return describe_host(self._roots, self._facts(config, places), lacks)
@@ -65,13 +74,12 @@ class SystemdBackend(CgroupV2Backend):
                 self._stood_down[name] = why
             else:
                 self._stood_down.pop(name, None)
+        steward.lift_surplus()
         layout = self._survey()
         host = describe_host(self._roots, (), self._lacks(config, places, layout))
         steward.other.shared = frozenset(cpu.id for cpu in host.cpus)
         if self._worker.writing or steward.claims.notes:
-            take_up = partial(steward.take_up, places.keys() - self._folders.keys())
-            with suppress(TimeoutError):
-                self._worker.finish(take_up, _ATTACH_PATIENCE_S)
+            self._take_up(places.keys() - self._folders.keys())
         host = replace(host, pools=self._facts(config, places))
         targets = [
             Target(name, place.folder, config.pools[name].memory is not None)
@@ -81,8 +89,19 @@ class SystemdBackend(CgroupV2Backend):
         self._watch(host, targets, self._tops(layout))
         return host
 
+    def sample(self) -> Sample:
+        self._steward.claims.notebook.keep_raised()
+        return super().sample()
+
+    def submit(self, change: Change) -> None:
+        for write in change.writes:
+            if change.rescue and isinstance(write, SetMemoryLimit):
+                self._steward.rescue(write)
+        super().submit(change)
+
     def restore(self, keep_cpus: bool = False) -> None:
         self._worker.cancel()
+        self._steward.claims.notebook.lift(lambda _: True)
         give_up_s = time.monotonic() + _RESTORE_PATIENCE_S
         while True:
             try:
@@ -107,13 +126,25 @@ class SystemdBackend(CgroupV2Backend):
             claims, other, self._roots.mount, self._worker, self._stand_down, self._note_host_change
         )
 
+    def _take_up(self, new_pools: set[str]) -> None:
+        taken_up = self._worker.run(partial(self._steward.take_up, new_pools), writing=True)
+        give_up_s = time.monotonic() + _ATTACH_PATIENCE_S
+        while wait([taken_up], 0.1).not_done:
+            if time.monotonic() > give_up_s or self._is_urgent():
+                return
+        taken_up.result()
+
+    def _is_urgent(self) -> bool:
+        """While the loop waits for the bus, it rescues no pool."""
+        return bool(self._folders) and self._steward.claims.notebook.holds_a_pool_back()
+
     def _apply(self, write: Write) -> None:
         self._steward.apply(write)
 
     def _other_cpus(self) -> frozenset[int]:
         return self._steward.other.read()
 
-    def _review(self, holdings_changed: bool) -> None:
+    def _review(self) -> None:
         steward, holdings = self._steward, self._sampler.holdings
         self._look_for_missing()
         if time.monotonic() >= self._survey_due_s:
@@ -143,7 +174,7 @@ class SystemdBackend(CgroupV2Backend):
                 if pool.cpus:
                     problem = "this host has no cpuset controller. Enable it, or set `cpus: off`."
                     raise PolicyKeyError(("pools", name), problem)
-        return locate(config, mount, self._known, must_know)
+        return locate(config, mount, self._known, must_know, self._is_urgent)
 
     def _facts(self, config: Config, places: Mapping[str, Place]) -> tuple[PoolFacts, ...]:
         def facts(name: str, unit: str, folder: Path) -> PoolFacts:

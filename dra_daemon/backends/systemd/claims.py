@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from dra_daemon.backends.linux.files import Roots, read_once
 from dra_daemon.backends.systemd.bus import Bus, manager_call
-from dra_daemon.backends.systemd.setting import UNLIMITED, Note, Setting, all_notes, stamp
+from dra_daemon.backends.systemd.notebook import Notebook
+from dra_daemon.backends.systemd.setting import Note, Setting, all_notes, stamp
 from dra_daemon.backends.systemd.tree import running_units
 from dra_daemon.backends.undo import Original, UndoRecord
 from dra_daemon.errors import DraError
@@ -28,7 +29,7 @@ class Finding(Enum):
 
 
 class Claims:
-    """Belongs to the write lane. Other threads may look single entries up in `notes`."""
+    """Belongs to the write lane. Other threads may use `notebook`, and look entries up."""
 
     def __init__(self, undo: UndoRecord, state_dir: Path, roots: Roots) -> None:
         self._undo, self._roots, self._state_dir = undo, roots, str(state_dir.resolve())
@@ -38,7 +39,8 @@ class Claims:
         # Either copy of an original will do, should the other be lost.
         recorded = [Note(self._state_dir, original) for original in undo.originals.values()]
         noted = [note for note in all_notes() if note.state_dir == self._state_dir]
-        self.notes = {Setting(*note.original.key): note for note in (*recorded, *noted)}
+        self.notebook = Notebook((*recorded, *noted), roots.mount)
+        self.notes: Mapping[Setting, Note] = self.notebook.notes
 
     def audit(self, setting: Setting, folder: Path | None) -> Finding:
         """Find out whether the live value is still dra's, and let go of it if it is another's."""
@@ -66,7 +68,7 @@ class Claims:
             return Finding.TAKEN
         if folder is None or note.value is None or note.pending:
             return Finding.INTACT
-        if setting.in_kernel(folder) in (None, note.value):
+        if self.notebook.shows_own(setting, folder):
             return Finding.INTACT
         return self._explain_drift(setting, folder, note)
 
@@ -74,9 +76,15 @@ class Claims:
         """Set each, given its cgroup and value. Returns why, for those that did not take."""
         failed = self._claim({setting: folder for setting, (folder, _) in wanted.items()})
         sending = {setting: entry for setting, entry in wanted.items() if setting not in failed}
-        for setting, (folder, value) in sending.items():
+        for setting, (folder, value) in list(sending.items()):
+            if self.notebook.raised_past(setting, value):
+                # A rescue has overtaken this write. It fulfils a raise, and cancels a cut.
+                del sending[setting]
+                if float(value) < float(self.notes[setting].value or 0):
+                    failed[setting] = "it has needed a higher limit since"
+                continue
             self._announce(setting, value)
-            _raise_at_once(setting, folder, value)
+            self.notebook.raise_in_kernel(setting, folder, value)
             if setting.resource == "cpu" and self._needs_pin(setting):
                 setting.pin(value)
         replies = self._bus.call([s.set_call(value) for s, (_, value) in sending.items()])
@@ -84,10 +92,10 @@ class Claims:
             if reply.refusal:
                 failed[setting] = reply.refusal
             # systemd answers with success even when the kernel has refused.
-            elif (live := setting.in_kernel(folder)) != value:
-                failed[setting] = f"{setting.name}={value} was set, but the kernel shows {live!r}"
-            else:
-                self._confirm(setting, value)
+            elif live := self.notebook.confirm(setting, folder, value):
+                failed[setting] = f"{setting.name}={value} was set, but the kernel shows {live}"
+        # Any change to a unit makes systemd write all of its settings again.
+        self.notebook.keep_raised()
         return failed
 
     def release(self, wanted: Callable[[Setting], bool], reload: bool = True) -> None:
@@ -138,25 +146,15 @@ class Claims:
         known = [self.notes[setting].original for setting in folders if setting in self.notes]
         self._undo.remember([*known, *originals.values()])
         for setting, original in originals.items():
-            self.notes[setting] = Note(self._state_dir, original)
+            self.notebook.add(setting, Note(self._state_dir, original))
             if "drop_in" in original.values:
                 setting.keep_copy(original.values["drop_in"])
         return failed
 
     def _announce(self, setting: Setting, *values: str) -> None:
         """Note what is about to be sent, so that after a crash it is known for dra's own."""
-        note = self.notes[setting]
-        pending = tuple(dict.fromkeys((*values, *note.pending)))[:_MOST_PENDING]
-        self._keep(setting, replace(note, pending=pending))
-
-    def _confirm(self, setting: Setting, value: str) -> None:
-        note = self.notes[setting]
-        written = stamp(setting.drop_in("transient" in note.original.values))
-        self._keep(setting, replace(note, value=value, stamp=written, pending=()))
-
-    def _keep(self, setting: Setting, note: Note) -> None:
-        setting.write_note(note)
-        self.notes[setting] = note
+        pending = tuple(dict.fromkeys((*values, *self.notes[setting].pending)))
+        self.notebook.amend(setting, pending=pending[:_MOST_PENDING])
 
     def _needs_pin(self, setting: Setting) -> bool:
         """Only where it must: systemctl warns about a new drop-in until the next daemon-reload."""
@@ -167,12 +165,12 @@ class Claims:
         (reply,) = self._bus.call([setting.get_call()])
         # By now systemd has finished whatever it was doing to the unit.
         live = setting.in_kernel(folder)
-        if reply.refusal or live in (None, note.value):
+        if reply.refusal or self.notebook.shows_own(setting, folder):
             return Finding.INTACT
-        if stamp(setting.drop_in("transient" in note.original.values)) != note.stamp or (
+        if note.live_stamp() != note.stamp or (
             setting.persistent_stamp() != note.original.values["persistent"]
         ):
-            self._keep(setting, replace(note, value=None))
+            self.notebook.amend(setting, value=None)
             return self.audit(setting, folder)
         loaded = setting.from_bus(reply.value)
         if loaded == note.value:
@@ -187,7 +185,7 @@ class Claims:
                 self._undo.revise([original])
         else:
             self._contested.add(setting)
-        self._keep(setting, replace(note, original=original, value=None))
+        self.notebook.amend(setting, original=original, value=None, raised=())
         return Finding.RELOADED
 
     def _restore(self, settings: list[Setting], running: Mapping[str, Path]) -> list[str]:
@@ -201,7 +199,7 @@ class Claims:
                     values.insert(0, self.every_cpu())
                 with suppress(OSError):  # A full /run must not stop a restore.
                     self._announce(setting, *values)
-                _raise_at_once(setting, folder, values[0])
+                self.notebook.raise_in_kernel(setting, folder, values[0])
                 calls += [(setting, folder, value) for value in values]
         replies = self._bus.call([setting.set_call(value) for setting, _, value in calls])
         refused = {
@@ -217,15 +215,14 @@ class Claims:
         return list(refused.values())
 
     def _folder(self, setting: Setting, running: Mapping[str, Path]) -> Path | None:
-        recorded = self._roots.mount / self.notes[setting].original.values["cgroup"]
+        recorded = self.notebook.folder(setting)
         return running.get(setting.unit) or (recorded if recorded.is_dir() else None)
 
     def _drop(self, settings: Iterable[Setting]) -> None:
         dropped = list(settings)
         for setting in dropped:
-            setting.remove_own_files()
+            self.notebook.remove(setting)
             self._contested.discard(setting)
-            del self.notes[setting]
         if dropped:
             self._reload_owed = True
             self._undo.forget(dropped)
@@ -239,11 +236,7 @@ def original_value(setting: Setting, folder: Path) -> str | None:
 
 def _left_by_dra(setting: Setting) -> Original | None:
     note = setting.read_note()
-    if note is None:
-        return None
-    path = setting.drop_in("transient" in note.original.values)
-    intact = stamp(path) == note.stamp or bool(note.pending)
-    return note.original if intact else None
+    return note.original if note and note.has_own_drop_in() else None
 
 
 def _original(setting: Setting, value: str, cgroup: Path) -> Original:
@@ -255,13 +248,6 @@ def _original(setting: Setting, value: str, cgroup: Path) -> Original:
     if (text := _text(setting.drop_in(transient))) is not None:
         values["drop_in"] = text
     return Original(*setting, values)
-
-
-def _raise_at_once(setting: Setting, folder: Path, value: str) -> None:
-    """A pool must not stay frozen because D-Bus is slow. D-Bus may even be in that pool."""
-    if setting.resource == "memory" and float(value) > float(setting.in_kernel(folder) or "inf"):
-        with suppress(OSError):
-            setting.kernel_file(folder).write_text(value.replace(UNLIMITED, "max"))
 
 
 def _text(path: Path) -> str | None:

@@ -12,12 +12,11 @@ from jeepney import Message
 
 from dra_daemon.backends.linux.files import read_once
 from dra_daemon.backends.systemd.bus import manager_call, property_call
-from dra_daemon.backends.undo import Original
+from dra_daemon.backends.undo import RUNTIME_DROP_INS, Original
 from dra_daemon.events import Resource
 from dra_daemon.storage import remove_drafts, write_atomically
 from dra_daemon.units import format_cpu_list, parse_cpu_list
 
-_CONTROL = Path("/run/systemd/system.control")
 _TRANSIENT = Path("/run/systemd/transient")
 _PERSISTENT = Path("/etc/systemd/system.control")
 _INFINITY = 2**64 - 1
@@ -38,7 +37,20 @@ class Note(msgspec.Struct, frozen=True):
     """Of the drop-in that holds `value`."""
     pending: tuple[str, ...] = ()
     """Sent since then, and perhaps applied."""
+    raised: tuple[str, ...] = ()
+    """A memory limit that the kernel has been given ahead of systemd, then the one it replaced."""
     version: int = 1
+
+    def live_stamp(self) -> str:
+        return stamp(Setting(*self.original.key).drop_in("transient" in self.original.values))
+
+    def has_own_drop_in(self) -> bool:
+        return bool(self.pending) or self.live_stamp() == self.stamp
+
+    def is_untouched(self) -> bool:
+        """Nobody has run `systemctl set-property` since dra did."""
+        persistent = Setting(*self.original.key).persistent_stamp()
+        return self.has_own_drop_in() and persistent in ("", self.original.values["persistent"])
 
 
 class Setting(NamedTuple):
@@ -81,7 +93,9 @@ class Setting(NamedTuple):
 
     def drop_in(self, transient: bool) -> Path:
         """Where systemd keeps a runtime value, whoever set it."""
-        return (_TRANSIENT if transient else _CONTROL) / f"{self.unit}.d/50-{self.name}.conf"
+        return (
+            _TRANSIENT if transient else RUNTIME_DROP_INS
+        ) / f"{self.unit}.d/50-{self.name}.conf"
 
     def persistent_stamp(self) -> str:
         return stamp(_PERSISTENT / f"{self.unit}.d/50-{self.name}.conf")
@@ -121,20 +135,20 @@ class Setting(NamedTuple):
     def remove_own_files(self) -> None:
         for path in (self._pin(), self._own_file("saved"), self._own_file("dra")):
             path.unlink(missing_ok=True)
-        for root in (_CONTROL, _TRANSIENT):
+        for root in (RUNTIME_DROP_INS, _TRANSIENT):
             remove_drafts(root / f"{self.unit}.d")
             with suppress(OSError):  # Somebody else's files are in it.
                 (root / f"{self.unit}.d").rmdir()
 
     def _own_file(self, suffix: str) -> Path:
-        return _CONTROL / f"{self.unit}.d/{self.name}.{suffix}"
+        return RUNTIME_DROP_INS / f"{self.unit}.d/{self.name}.{suffix}"
 
     def _pin(self) -> Path:
-        return _CONTROL / f"{self.unit}.d/zz-dra-{self.name}.conf"
+        return RUNTIME_DROP_INS / f"{self.unit}.d/zz-dra-{self.name}.conf"
 
 
 def all_notes() -> list[Note]:
-    return [note for path in _CONTROL.glob("*.d/*.dra") if (note := _read_note(path))]
+    return [note for path in RUNTIME_DROP_INS.glob("*.d/*.dra") if (note := _read_note(path))]
 
 
 def stamp(path: Path) -> str:

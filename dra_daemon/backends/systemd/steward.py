@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from dra_daemon.backends.interface import SetCpus, Write
+from dra_daemon.backends.interface import SetCpus, SetMemoryLimit, Write
 from dra_daemon.backends.linux.cgroup import ancestry, effective_cpus
 from dra_daemon.backends.linux.reclaim import safe_limit
 from dra_daemon.backends.systemd.claims import Claims, Finding
@@ -54,7 +54,7 @@ class Plan(Struct, frozen=True):
 
 
 class Steward:
-    """The loop's thread sets `plan` and calls the first three methods; the write lane, the rest."""
+    """The loop's thread sets `plan` and calls the first five methods; the write lane, the rest."""
 
     def __init__(
         self,
@@ -83,13 +83,22 @@ class Steward:
 
     def needs_tending(self) -> bool:
         if self._retry_due_s == math.inf:
-            return self.other.strays
+            return self.other.strays or bool(self.claims.notebook.ahead())
         return time.monotonic() >= self._retry_due_s
 
     def tend_soon(self) -> None:
         if self.claims.notes and not self._tending:
             self._tending = True
             self._worker.run(self._tend)
+
+    def rescue(self, write: SetMemoryLimit) -> None:
+        place = self.plan.places.get(write.pool)
+        if place and place.folder and not self._is_surplus(limit := Setting(place.unit, "memory")):
+            self.claims.notebook.raise_now(limit, place.folder, str(write.limit_bytes))
+
+    def lift_surplus(self) -> None:
+        """The loop no longer watches over these pools, and their restore may wait for the bus."""
+        self.claims.notebook.lift(self._is_surplus)
 
     def take_up(self, new_pools: Iterable[str]) -> None:
         """Begin under a new plan, or where an earlier dra left off."""
@@ -135,7 +144,7 @@ class Steward:
         self.claims.release(lambda s: s.resource == "memory" or not keep_cpus, reload=not keep_cpus)
 
     def _tend(self) -> None:
-        """Confine what has arrived, and give back what the policy no longer covers."""
+        """Confine arrivals, give back what the policy no longer covers, and report raises."""
         self._tending, self._retry_due_s = False, math.inf
         if not self.plan.confines_other:
             self.other.cpus = None
@@ -145,6 +154,18 @@ class Steward:
         with self._trying_again_later():
             if any(map(self._is_surplus, self.claims.notes)):
                 self.claims.release(self._is_surplus)
+        with self._trying_again_later():
+            self._report_raises()
+
+    def _report_raises(self) -> None:
+        """Tell systemd of rescues whose own calls have failed."""
+        for setting, (folder, _) in self.claims.notebook.ahead().items():
+            pools = (pool for pool, place in self.plan.places.items() if place.folder == folder)
+            self._audit(next(pools, ""), setting.resource)
+        ahead = self.claims.notebook.ahead()
+        # A write still in the queue is older than these, and must find itself overtaken.
+        if ahead and not self._worker.writing and (failed := self.claims.write(ahead)):
+            raise DraError("; ".join(failed.values()))
 
     def _cleared_for_writing(self, pool: str, resource: Resource) -> tuple[Setting, Path]:
         plan = self.plan

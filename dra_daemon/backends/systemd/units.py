@@ -1,18 +1,26 @@
 """Find the unit behind each pool, and say what is wrong with the ones that cannot be pools."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import wait
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from dra_daemon.backends.systemd.bus import Bus, BusError, manager_call, property_call
 from dra_daemon.backends.systemd.tree import running_units, slices_around, unit_of
+from dra_daemon.backends.worker import in_background
 from dra_daemon.config.schema import OTHER, Config
 from dra_daemon.config.wording import closest, quoted
 from dra_daemon.errors import PolicyKeyError
 
 _TIMEOUT_S = 4.0
+_URGENT_TIMEOUT_S = 1.0
 _QUESTIONS = ("Id", "LoadState", "FragmentPath", "DropInPaths", "RequiredBy")
+
+Urgent: TypeAlias = Callable[[], bool]
+"""Whether the caller has a pool to rescue, and so cannot wait long for the bus."""
+_Answer = TypeVar("_Answer")
 
 
 class Place(NamedTuple):
@@ -27,31 +35,34 @@ class Place(NamedTuple):
 
 
 def locate(
-    config: Config, mount: Path, known: Mapping[str, Place], must_know: bool
+    config: Config, mount: Path, known: Mapping[str, Place], must_know: bool, urgent: Urgent
 ) -> dict[str, Place]:
     """By pool. D-Bus is asked only about units that neither run nor are `known` from before."""
     running = running_units(mount)
+    units = {}
+    for name, pool in config.pools.items():
+        if pool.unit is None or name == OTHER:
+            problem = f"with systemd a pool needs a `unit`, and a name other than {OTHER}."
+            raise PolicyKeyError(("pools", name), problem)
+        units[name] = pool.unit
+    if unclear := [
+        unit
+        for unit in units.values()
+        if unit not in running and (unit not in known or (must_know and known[unit].fault))
+    ]:
+        try:
+            known = {**known, **_enquire(lambda bus: {u: _ask(bus, u) for u in unclear}, urgent)}
+        except BusError:
+            if must_know:
+                raise
     places = {}
-    asking = True
-    with closing(Bus(_TIMEOUT_S)) as bus:
-        for name, pool in config.pools.items():
-            if pool.unit is None or name == OTHER:
-                problem = f"with systemd a pool needs a `unit`, and a name other than {OTHER}."
-                raise PolicyKeyError(("pools", name), problem)
-            place = known.get(pool.unit)
-            if asking and pool.unit not in running and (not place or (must_know and place.fault)):
-                try:
-                    place = _ask(bus, pool.unit)
-                except BusError:
-                    if must_know:
-                        raise
-                    asking = False
-            place = place or Place(pool.unit)
-            if folder := running.get(place.unit):
-                outer = folder.parent.relative_to(mount).parts
-                places[name] = Place(place.unit, tuple(unit_of(Path(p)) for p in outer), folder)
-            else:
-                places[name] = place._replace(folder=None)
+    for name, unit in units.items():
+        place = known.get(unit) or Place(unit)
+        if folder := running.get(place.unit):
+            outer = folder.parent.relative_to(mount).parts
+            places[name] = Place(place.unit, tuple(unit_of(Path(p)) for p in outer), folder)
+        else:
+            places[name] = place._replace(folder=None)
     return places
 
 
@@ -71,11 +82,11 @@ def clashes(places: Mapping[str, Place]) -> dict[str, str]:
     return problems
 
 
-def check(config: Config, places: Mapping[str, Place], mount: Path) -> None:
+def check(config: Config, places: Mapping[str, Place], mount: Path, urgent: Urgent) -> None:
     for name, place in places.items():
         pool = config.pools[name]
         if place.fault and not pool.optional:
-            match = closest(place.unit, _unit_names(mount) - {place.unit})
+            match = closest(place.unit, _unit_names(mount, urgent) - {place.unit})
             fix = f"Did you mean {quoted(match)}?" if match else "See `systemctl list-units`."
             raise PolicyKeyError(
                 ("pools", name, "unit"),
@@ -89,6 +100,18 @@ def check(config: Config, places: Mapping[str, Place], mount: Path) -> None:
             )
     for name, problem in clashes(places).items():
         raise PolicyKeyError(("pools", name, "unit"), problem)
+
+
+def _enquire(questions: Callable[[Bus], _Answer], urgent: Urgent) -> _Answer:
+    def converse() -> _Answer:
+        with closing(Bus(_TIMEOUT_S)) as bus:
+            return questions(bus)
+
+    answer, started_s = in_background("enquire", converse), time.monotonic()
+    while wait([answer], 0.1).not_done:
+        if time.monotonic() - started_s > _URGENT_TIMEOUT_S and urgent():
+            raise BusError("timed out")
+    return answer.result()
 
 
 def _ask(bus: Bus, unit: str) -> Place:
@@ -105,10 +128,10 @@ def _ask(bus: Bus, unit: str) -> Place:
     return Place(real_name or unit, slices_around(parent or "-.slice"), None, fault)
 
 
-def _unit_names(mount: Path) -> set[str]:
+def _unit_names(mount: Path, urgent: Urgent) -> set[str]:
     names = set(running_units(mount))
-    with closing(Bus(_TIMEOUT_S)) as bus, suppress(BusError):
-        patterns = ["*.slice", "*.service"]
-        (files,) = bus.call([manager_call("ListUnitFilesByPatterns", "asas", [], patterns)])
+    call = manager_call("ListUnitFilesByPatterns", "asas", [], ["*.slice", "*.service"])
+    with suppress(BusError):
+        (files,) = _enquire(lambda bus: bus.call([call]), urgent)
         names |= {Path(path).name for path, _ in files.value or ()}
     return names
