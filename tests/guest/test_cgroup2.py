@@ -3,8 +3,9 @@ from contextlib import closing
 import pytest
 
 from dra_daemon.backends.interface import SetMemoryLimit, ShrinkMemory
+from dra_daemon.control.loop import Loop
 from dra_daemon.errors import PolicyKeyError
-from support.contract_test import apply
+from support.contract_test import apply, run_until
 from support.direct_contract_test import DirectContract
 from support.guest import MIB, sh
 from support.guest_stages import Cgroup2Stage
@@ -33,6 +34,21 @@ def test_only_a_delegated_subtree_is_accepted_under_systemd(stage):
         with pytest.raises(PolicyKeyError, match=f"`unit: {unit}`"):
             backend.inspect(stage.config())
     sh("systemctl stop plain")
+
+
+def test_pools_share_out_a_parent_that_has_only_some_cpus(stage):
+    sh("systemctl set-property --runtime tenant.service AllowedCPUs=2-7")
+    try:
+        backend = stage.open()
+        loop = Loop(backend, stage.config())
+        stage.load("web", 5)
+        run_until(loop, lambda: len(stage.cpus("web")) > len(stage.cpus("batch")))
+        assert stage.cpus("web").isdisjoint(stage.cpus("batch"))
+        assert stage.cpus("web") | stage.cpus("batch") <= set(range(2, 8))
+        backend.restore()
+        assert stage.cpus("web") == stage.cpus("batch") == set(range(2, 8))
+    finally:
+        sh("systemctl set-property --runtime tenant.service AllowedCPUs=0-7")
 
 
 @pytest.mark.slow

@@ -1,7 +1,5 @@
 """dra follows a host that changes, and gets along with others who write to it."""
 
-import os
-import signal
 import time
 from pathlib import Path
 
@@ -19,6 +17,7 @@ from support.guest import (
     settings,
     sh,
     show,
+    stopped,
     three_pools,
     until,
 )
@@ -90,10 +89,10 @@ def test_it_keeps_moving_cpus_when_every_pool_is_saturated(guest, before):
     loads = {unit: guest.burn(unit, 6) for unit in (*SLICES, "system.slice")}
     time.sleep(22)  # Longer than the watchdog's period.
     until(is_split)
-    largest = max(SLICES, key=lambda unit: len(cpus(unit)))
-    had = len(cpus(largest))
-    guest.stop(loads.pop(largest))
-    until(lambda: len(cpus(largest)) < had, 60)
+    guest.stop(loads["web.slice"])
+    until(lambda: len(cpus("web.slice")) == 1, 60)
+    loads["web.slice"] = guest.burn("web.slice", 6)
+    until(lambda: len(cpus("web.slice")) > 1, 60)
     guest.stop(*loads.values())
     assert show("dra", "NRestarts") == "0"
     guest.stop("dra")
@@ -167,16 +166,12 @@ def test_hotplug(guest, before):
 
 
 def test_dbus_stalls_and_restarts(guest, before):
-    bus = int(show("dbus", "MainPID"))
     guest.service("load.service", "while :; do :; done & " * 4 + "wait", False, Slice="web.slice")
-    os.kill(bus, signal.SIGSTOP)
-    try:
+    with stopped("dbus"):
         sh("systemctl start load.service")  # As root, systemctl does without the bus.
         until(lambda: guest.events("write_failed"), 60)
         time.sleep(15)
         assert is_split()
-    finally:
-        os.kill(bus, signal.SIGCONT)
     until(lambda: len(cpus("web.slice")) >= 3 and is_split(), 60)
     guest.stop("load.service")
     sh("systemctl restart dbus")
