@@ -1,10 +1,15 @@
-"""The soft limit, on plain files: the guest's kernel may be one of those that ignore it."""
+"""Counters and the soft limit, on plain files: the guest's kernel may ignore that limit."""
 
 from contextlib import closing
 
+import pytest
+
 from dra_daemon.backends.cgroup1 import Cgroup1Backend
+from dra_daemon.backends.cgroup1.sampler import Sampler1
 from dra_daemon.backends.interface import SetMemoryLimit, ShrinkMemory
 from dra_daemon.backends.linux.files import Roots
+from dra_daemon.backends.linux.memory import PAGE_BYTES
+from dra_daemon.backends.linux.sampler import Target
 from dra_daemon.config.schema import Config, MemoryLimits, Pool
 from dra_daemon.units import GIB, MIB
 from support.contract_test import apply
@@ -38,3 +43,29 @@ def test_the_soft_limit_moves_above_what_is_resident_and_is_restored(tmp_path):
         assert int(soft_limit.read_text()) == 128 * MIB
         backend.restore()
     assert int(soft_limit.read_text()) == NO_LIMIT
+
+
+def test_a_pool_is_measured_across_three_hierarchies_and_no_heap_counts_as_swappable(tmp_path):
+    tree = LinuxTree(tmp_path)
+    mounts = {name: tmp_path / name for name in ("cpuset", "cpuacct", "memory")}
+    write_files(tree.proc, {"meminfo": "MemTotal: 4194304 kB\nSwapFree: 4194304 kB"})
+    write_files(mounts["cpuset"], {"web/cpuset.effective_cpus": "2-3"})
+
+    def count(used_s, refaults):
+        stat = f"active_anon {GIB}\ntotal_active_file {MIB}\ntotal_pgmajfault {refaults}"
+        write_files(mounts["cpuacct"], {"web/cpuacct.usage": used_s * 10**9})
+        write_files(mounts["memory"] / "web", {"memory.usage_in_bytes": GIB, "memory.stat": stat})
+
+    count(100, 50)
+    with closing(Sampler1(Roots(mounts["cpuset"], tree.proc, tree.sysfs), mounts)) as sampler:
+        sampler.watch([Target("web", mounts["cpuset"] / "web", True)], frozenset(range(8)), 0.0)
+        sampler.read_holdings()
+        assert sampler.holdings.cpus == ({2, 3},)
+        sampler.measure(1.0)
+        count(103, 70)
+        reading = sampler.measure(3.0)
+        assert reading.busy == pytest.approx([1.5])
+        assert reading.memory.refault_bytes_per_s == pytest.approx([10 * PAGE_BYTES])
+        assert reading.memory.unreclaimable_bytes == [GIB - MIB]
+        count(1, 0)
+        assert not sampler.measure(4.0).measured[0]

@@ -1,13 +1,13 @@
 """The version 1 counters, in the shapes that the version 2 sampler reads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
-from dra_daemon.backends.linux.cgroup import Cgroup
 from dra_daemon.backends.linux.files import KeptFile, Roots, field, limit_bytes
-from dra_daemon.backends.linux.memory import PAGE_BYTES, MemoryGauge
+from dra_daemon.backends.linux.memory import MemoryGauge, MemoryStat
 from dra_daemon.backends.linux.pressure import Source
-from dra_daemon.backends.linux.sampler import Sampler, Target
+from dra_daemon.backends.linux.sampler import Sampler
+from dra_daemon.units import parse_cpu_list
 
 SOFT_LIMIT_FILE = "memory.soft_limit_in_bytes"
 USAGE_FILE = "memory.usage_in_bytes"
@@ -26,44 +26,35 @@ def cache_bytes(stat: bytes) -> int:
 
 
 class Sampler1(Sampler):
-    """Targets are folders in the cpuset hierarchy."""
+    """Targets are folders in the cpuset hierarchy, which is `roots.mount`."""
 
     def __init__(self, roots: Roots, mounts: Mapping[str, Path]) -> None:
-        super().__init__(roots)
-        self._mounts = mounts
+        def open_cgroup(folder: Path) -> _Cgroup1:
+            cpuacct, memory = (
+                mounts.get(controller, roots.mount) / folder.relative_to(roots.mount)
+                for controller in ("cpuacct", "memory")
+            )
+            return _Cgroup1(folder, cpuacct, memory)
+
+        super().__init__(roots, open_cgroup)
+        self._host_pressure = roots.proc / "pressure/cpu"
 
     def pressure_sources(self) -> tuple[dict[Source, str], dict[Source, str]]:
         """Only the host as a whole has PSI."""
-        return {(self._roots.proc / "pressure/cpu", 0): ""}, {}
-
-    def watch(
-        self,
-        targets: Sequence[Target],
-        cpus: frozenset[int],
-        now_s: float,
-        tops: Sequence[Path] | None = None,
-    ) -> None:
-        for folder in {target.folder for target in targets} - self._open.keys():
-            self._open[folder] = self._open_cgroup(folder)
-        super().watch(targets, cpus, now_s, tops)
-
-    def _open_cgroup(self, folder: Path) -> Cgroup:
-        mount = self._roots.mount
-        usage, memory = (
-            self._mounts.get(controller, mount) / folder.relative_to(mount)
-            for controller in ("cpuacct", "memory")
-        )
-        return _Cgroup1(folder, usage, memory)
+        return {(self._host_pressure, 0): ""}, {}
 
 
-class _Cgroup1(Cgroup):
+class _Cgroup1:
     def __init__(self, folder: Path, cpuacct: Path, memory: Path) -> None:
+        self.folder = folder
+        self.memory = MemoryGauge([memory], USAGE_FILE, _parse_stat)
+        self.exists = False
+        self.births = 0
         self._usage_ns = KeptFile(cpuacct / "cpuacct.usage")
         self._cpuset = KeptFile(folder / EFFECTIVE_CPUS_FILE)
-        super().__init__(folder, folder)
-        self._effective = [self._cpuset]
-        self._high = KeptFile(memory / SOFT_LIMIT_FILE)
-        self.memory = _Gauge1(memory)
+        self._soft_limit = KeptFile(memory / SOFT_LIMIT_FILE)
+        self._used_us = 0
+        self.cpu_time_us()
 
     def cpu_time_us(self) -> int:
         usage, before = self._usage_ns.read(32), self._used_us
@@ -75,31 +66,26 @@ class _Cgroup1(Cgroup):
     def cpu_stall_us(self) -> int | None:
         return None
 
+    def cpus(self) -> frozenset[int]:
+        return parse_cpu_list(self._cpuset.read().decode())
+
     def memory_limit_bytes(self) -> int | None:
-        return finite_limit(self._high.read(32))
+        return finite_limit(self._soft_limit.read(32))
+
+    def setting_files(self, with_memory: bool) -> list[KeptFile]:
+        return [self._cpuset, self._soft_limit] if with_memory else [self._cpuset]
 
     def close(self) -> None:
-        super().close()
-        self._usage_ns.close()
+        for part in (self._usage_ns, self._cpuset, self._soft_limit, self.memory):
+            part.close()
 
 
-class _Gauge1(MemoryGauge):
-    def __init__(self, folder: Path) -> None:
-        super().__init__([folder])
-        self._current = KeptFile(folder / USAGE_FILE)
-
-    def _read_stat(self, now_s: float, used_bytes: int, swap: bool, stall: float) -> None:
-        """Nothing counts as swappable: without stall times, a hot heap looks like a cold one."""
-        stat = self._stat.read()
-        self._idle_bytes, self._cache_bytes = (
-            field(stat, b"total_inactive_file "),
-            cache_bytes(stat),
-        )
-        refaults = (
-            field(stat, b"total_workingset_refault_file ")
-            + field(stat, b"total_workingset_refault_anon ")
-        ) or field(stat, b"total_pgmajfault ")
-        period_s = max(now_s - self._read_s, 1e-3)
-        self._refault_rate = max(refaults - self._refaults, 0) * PAGE_BYTES / period_s
-        self._refaults, self._used_bytes = refaults, used_bytes
-        self._read_s, self._due_s = now_s, now_s + 0.9
+def _parse_stat(stat: bytes) -> MemoryStat:
+    """Nothing counts as swappable: without stall times, a hot heap looks like a cold one."""
+    refaults = field(stat, b"total_workingset_refault_file ")
+    refaults += field(stat, b"total_workingset_refault_anon ")
+    return MemoryStat(
+        field(stat, b"total_inactive_file "),
+        cache_bytes(stat),
+        refaults or field(stat, b"total_pgmajfault "),
+    )

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,12 +52,40 @@ def cache_bytes(stat: bytes) -> int:
     return field(stat, b"active_file ") + field(stat, b"inactive_file ")
 
 
+class MemoryStat(NamedTuple):
+    """What dra uses of a cgroup's `memory.stat`. Refaults are pages since its birth."""
+
+    idle_bytes: int
+    cache_bytes: int
+    refaults: int
+    swap_ins: int = 0
+    anonymous_bytes: int = 0
+
+
+def _parse_stat(stat: bytes) -> MemoryStat:
+    swap_ins = field(stat, b"workingset_refault_anon ")
+    refaults = field(stat, b"workingset_refault_file ") + swap_ins
+    return MemoryStat(
+        field(stat, b"inactive_file "),
+        cache_bytes(stat) + field(stat, b"slab_reclaimable "),
+        # Kernels before 5.9 have one counter, without a suffix.
+        refaults or field(stat, b"workingset_refault "),
+        swap_ins,
+        field(stat, b"active_anon ") + field(stat, b"inactive_anon "),
+    )
+
+
 class MemoryGauge:
     """`memory.stat` costs ten times any other file, so it is read only when it may have changed."""
 
-    def __init__(self, ancestry: Sequence[Path]) -> None:
-        folder = ancestry[0]
-        self._current = KeptFile(folder / "memory.current")
+    def __init__(
+        self,
+        ancestry: Sequence[Path],
+        usage_file: str = "memory.current",
+        parse_stat: Callable[[bytes], MemoryStat] = _parse_stat,
+    ) -> None:
+        folder, self._parse_stat = ancestry[0], parse_stat
+        self._current = KeptFile(folder / usage_file)
         self._stat = KeptFile(folder / "memory.stat")
         self._pressure = KeptFile(folder / "memory.pressure")
         self._swap = [
@@ -105,19 +133,13 @@ class MemoryGauge:
         self._forget()
 
     def _read_stat(self, now_s: float, used_bytes: int, swap: bool, stall: float) -> None:
-        stat = self._stat.read()
-        self._idle_bytes = field(stat, b"inactive_file ")
-        self._cache_bytes = cache_bytes(stat) + field(stat, b"slab_reclaimable ")
-        swap_ins = field(stat, b"workingset_refault_anon ")
+        stat = self._parse_stat(self._stat.read())
+        self._idle_bytes, self._cache_bytes, refaults, swap_ins, _ = stat
         if swap_ins > self._swap_ins and stall > _THRASHING_STALL:
             # Swap is a way out only for a cold heap. This one comes straight back.
             self._hot_until_s = now_s + _HOT_HEAP_S
         self._swap_ins = swap_ins
         self._swappable = self._swappable_bytes(stat) if swap and now_s > self._hot_until_s else 0
-        # Kernels before 5.9 have one counter, without a suffix.
-        refaults = (field(stat, b"workingset_refault_file ") + swap_ins) or field(
-            stat, b"workingset_refault "
-        )
         period_s = max(now_s - self._read_s, 1e-3)
         self._refault_rate = max(refaults - self._refaults, 0) * PAGE_BYTES / period_s
         # The kernel updates these figures up to 2 s late, so look again soon after any change.
@@ -128,8 +150,8 @@ class MemoryGauge:
         self._due_s = now_s + (pause_s if self._stalled_us is not None else min(pause_s, 0.9))
         self._refaults, self._used_bytes, self._read_s = refaults, used_bytes, now_s
 
-    def _swappable_bytes(self, stat: bytes) -> int:
-        swappable = field(stat, b"active_anon ") + field(stat, b"inactive_anon ")
+    def _swappable_bytes(self, stat: MemoryStat) -> int:
+        swappable = stat.anonymous_bytes
         for most, current in self._swap:
             if (limit := limit_bytes(most.read(32))) is not None:
                 swappable = min(swappable, limit - int(current.read(32) or 0))

@@ -1,9 +1,10 @@
 """Measure every pool on a cgroup v2 host, reading as little as will do."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -11,7 +12,7 @@ from msgspec import Struct
 from dra_daemon.arrays import Flags, Floats
 from dra_daemon.backends.interface import Holdings, MemorySample
 from dra_daemon.backends.linux.cgroup import Cgroup
-from dra_daemon.backends.linux.files import Roots, Snapshot, allow_descriptors
+from dra_daemon.backends.linux.files import KeptFile, Roots, Snapshot, allow_descriptors
 from dra_daemon.backends.linux.memory import MemoryGauge, MemoryMeter
 from dra_daemon.backends.linux.pressure import Source
 from dra_daemon.backends.linux.waiting import RunDelay, Sharing
@@ -29,6 +30,22 @@ class Target(Struct, frozen=True):
     memory: bool
 
 
+class WatchedCgroup(Protocol):
+    """What the sampler reads. `Cgroup` is the version 2 kind, and documents each part."""
+
+    folder: Path
+    memory: MemoryGauge
+    exists: bool
+    births: int
+
+    def cpu_time_us(self) -> int: ...
+    def cpu_stall_us(self) -> int | None: ...
+    def cpus(self) -> frozenset[int]: ...
+    def memory_limit_bytes(self) -> int | None: ...
+    def setting_files(self, with_memory: bool) -> list[KeptFile]: ...
+    def close(self) -> None: ...
+
+
 class Reading(NamedTuple):
     elapsed_s: float
     measured: Flags
@@ -40,14 +57,17 @@ class Reading(NamedTuple):
 class Sampler:
     """One row per target, then one for `other` if `watch` was given the top-level cgroups."""
 
-    def __init__(self, roots: Roots) -> None:
+    def __init__(
+        self, roots: Roots, open_cgroup: Callable[[Path], WatchedCgroup] | None = None
+    ) -> None:
         self._roots = roots
+        self._open_cgroup = open_cgroup or partial(Cgroup, roots.mount)
         self._run_delay, self._memory = RunDelay(roots.proc), MemoryMeter(roots.proc)
-        self._open: dict[Path, Cgroup] = {}
+        self._open: dict[Path, WatchedCgroup] = {}
         self._targets: Sequence[Target] = ()
-        self._pools: list[Cgroup] = []
+        self._pools: list[WatchedCgroup] = []
         self._gauges: dict[int, MemoryGauge] = {}
-        self._tops: list[tuple[Cgroup, list[int]]] | None = None
+        self._tops: list[tuple[WatchedCgroup, list[int]]] | None = None
         self._cpus: frozenset[int] = frozenset()
         self._live_cpus: list[frozenset[int]] = []
         self._sharing = Sharing(())
@@ -88,7 +108,7 @@ class Sampler:
         for folder in self._open.keys() - folders:
             self._open.pop(folder).close()
         for folder in folders - self._open.keys():
-            self._open[folder] = Cgroup(self._roots.mount, folder)
+            self._open[folder] = self._open_cgroup(folder)
         inside: dict[str, list[int]] = {}
         for row, target in enumerate(self._targets):
             inside.setdefault("".join(target.folder.parts[depth : depth + 1]), []).append(row)
@@ -162,7 +182,7 @@ class Sampler:
         named = list(zip(self._pools, (target.name for target in self._targets), strict=True))
         others = [(top, OTHER) for top, _ in self._tops or () if top.folder.suffix == ".slice"]
 
-        def sources(file_name: str, cgroups: list[tuple[Cgroup, str]]) -> dict[Source, str]:
+        def sources(file_name: str, cgroups: list[tuple[WatchedCgroup, str]]) -> dict[Source, str]:
             if len(cgroups) > _MOST_TRIGGERS:
                 return {(self._roots.mount / file_name, 0): ""}
             return {(cgroup.folder / file_name, cgroup.births): name for cgroup, name in cgroups}
@@ -195,7 +215,7 @@ class Sampler:
     ) -> Floats:
         """The share of time with a task waiting for a CPU; NaN where it is not known."""
 
-        def share(cgroup: Cgroup) -> float:
+        def share(cgroup: WatchedCgroup) -> float:
             stalled_us = cgroup.cpu_stall_us()
             return np.nan if stalled_us is None else min(stalled_us * 1e-6 / elapsed_s, 1.0)
 
