@@ -1,4 +1,4 @@
-"""Arrays with one row per pool, in the order of `Host.pools`. Receivers never modify them."""
+"""Array types. Rows that stand for pools follow `Host.pools`. Receivers never modify them."""
 
 from typing import TypeAlias
 

@@ -8,13 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dra_daemon.arrays import Counts, Flags, Floats
 from dra_daemon.balance.model import (
     QUANTA_PER_DAY,
     QUANTA_PER_HOUR,
     QUANTA_PER_MINUTE,
-    Flags,
-    Floats,
-    Ints,
     boltzmann_fractions,
     share,
 )
@@ -34,11 +32,11 @@ EVEN_WORK_QUANTA = 20.0
 class State:
     """The source's (L, D, J, H, M, Q, R); `features` adds the bias B."""
 
-    load: Ints
+    load: Counts
     allocated: Floats
     remaining: Floats
-    quantum_of_day: Ints
-    quanta_in_step: Ints
+    quantum_of_day: Counts
+    quanta_in_step: Counts
     at_step_start: Flags
 
     def features(self) -> Floats:
@@ -58,7 +56,7 @@ class State:
         )
 
 
-Policy = Callable[[State], Ints]
+Policy = Callable[[State], Counts]
 
 
 def always(action: int) -> Policy:
@@ -66,14 +64,16 @@ def always(action: int) -> Policy:
     return lambda state: np.where(state.at_step_start, action, NOTHING)
 
 
-def boltzmann_allocation(load: Ints) -> Floats:
+def boltzmann_allocation(load: Counts) -> Floats:
     return boltzmann_fractions(load) * EVEN_WORK_QUANTA * len(load)
 
 
 class Jobs:
     """Job i starts at quantum `starts[i]` of `queues[days[i]]`. Jobs do not load each other."""
 
-    def __init__(self, queues: Ints, days: Ints, starts: Ints, steps: int = STEPS_PER_JOB) -> None:
+    def __init__(
+        self, queues: Counts, days: Counts, starts: Counts, steps: int = STEPS_PER_JOB
+    ) -> None:
         self._queues = np.concatenate(list(queues), axis=1)
         self._day_offsets = days * QUANTA_PER_DAY
         self._steps = steps
@@ -100,7 +100,7 @@ class Jobs:
         deciding: Flags = (self._polling_quanta_left == 0) & ~self.finished
         return deciding
 
-    def advance(self, actions: Ints) -> Floats:
+    def advance(self, actions: Counts) -> Floats:
         """Act, let one quantum pass, and return the rewards."""
         state, deciding, running = self.state, self.deciding, ~self.finished
         allocating = deciding & (actions != NOTHING)
@@ -139,10 +139,10 @@ class Jobs:
                 return
             self.advance(policy(self.state))
 
-    def _load_at(self, quantum_of_day: Ints) -> Ints:
+    def _load_at(self, quantum_of_day: Counts) -> Counts:
         return self._queues.take(self._day_offsets + quantum_of_day, axis=1)
 
 
-def random_starts(queues: Ints, count: int, rng: np.random.Generator) -> tuple[Ints, Ints]:
+def random_starts(queues: Counts, count: int, rng: np.random.Generator) -> tuple[Counts, Counts]:
     """Days and starting quanta for training jobs, using every day equally."""
     return np.arange(count) % len(queues), rng.integers(QUANTA_PER_DAY, size=count)

@@ -1,11 +1,8 @@
 """The simulated machine: run queues of other people's jobs, and the share that they leave."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-Ints = NDArray[np.int64]
-Flags = NDArray[np.bool_]
+from dra_daemon.arrays import Counts, Floats
 
 QUANTA_PER_MINUTE = 6
 QUANTA_PER_HOUR = 60 * QUANTA_PER_MINUTE
@@ -15,7 +12,7 @@ MEAN_SERVICE_QUANTA = 20 * QUANTA_PER_MINUTE
 BETA = 0.7
 
 
-def run_queues(mean_jobs: Floats, rng: np.random.Generator) -> Ints:
+def run_queues(mean_jobs: Floats, rng: np.random.Generator) -> Counts:
     """Draw queue lengths around `mean_jobs`; both are indexed by processor and quantum.
 
     Arrivals are Poisson and each job stays for an exponential time. Jobs that outlast the
@@ -30,12 +27,12 @@ def run_queues(mean_jobs: Floats, rng: np.random.Generator) -> Ints:
     return queues
 
 
-def share(load: Ints, beta: float | Floats = BETA) -> Floats:
+def share(load: Counts, beta: float | Floats = BETA) -> Floats:
     """The fraction of a quantum that our job gets beside `load` others."""
     return np.exp(-beta * load)
 
 
-def boltzmann_fractions(load: Ints) -> Floats:
+def boltzmann_fractions(load: Counts) -> Floats:
     weights = share(load, beta=1.0)
     fractions: Floats = weights / weights.sum(axis=0)
     return fractions

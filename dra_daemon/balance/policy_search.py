@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dra_daemon.arrays import Counts, Floats
 from dra_daemon.balance.mdp import (
     EVEN_WORK_QUANTA,
     NOTHING,
@@ -19,7 +20,7 @@ from dra_daemon.balance.mdp import (
     boltzmann_allocation,
     random_starts,
 )
-from dra_daemon.balance.model import Floats, Ints, share
+from dra_daemon.balance.model import share
 
 GENERATIONS = 6
 CANDIDATES = 24
@@ -36,7 +37,7 @@ class Forecaster:
 
     parameters: Floats  # One column, or one for each job.
 
-    def __call__(self, state: State) -> Ints:
+    def __call__(self, state: State) -> Counts:
         beta, even_factor, poll_factor, restart_factor = self.parameters
         slowdown = 1 / share(state.load, beta)
         even = EVEN_WORK_QUANTA * slowdown.max(axis=0)
@@ -48,7 +49,7 @@ class Forecaster:
         return np.where(allocate, afresh.argmin(axis=0), NOTHING)
 
 
-def train(queues: Ints, rng: np.random.Generator) -> Forecaster:
+def train(queues: Counts, rng: np.random.Generator) -> Forecaster:
     log_mean = np.zeros((PARAMETER_COUNT, 1))
     log_deviation = np.full_like(log_mean, INITIAL_DEVIATION)
     for _ in range(GENERATIONS):
@@ -61,7 +62,7 @@ def train(queues: Ints, rng: np.random.Generator) -> Forecaster:
     return Forecaster(np.exp(log_mean))
 
 
-def _quanta_per_step(candidates: Floats, queues: Ints, rng: np.random.Generator) -> Floats:
+def _quanta_per_step(candidates: Floats, queues: Counts, rng: np.random.Generator) -> Floats:
     """Try every candidate on the same jobs, so that luck does not rank them."""
     days, starts = random_starts(queues, JOBS_PER_CANDIDATE, rng)
     jobs = Jobs(queues, np.tile(days, CANDIDATES), np.tile(starts, CANDIDATES))

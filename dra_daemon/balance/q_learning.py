@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dra_daemon.arrays import Counts, Floats
 from dra_daemon.balance.mdp import ACTIONS, BOLTZMANN, NOTHING, Jobs, State, always, random_starts
-from dra_daemon.balance.model import Floats, Ints
 
 # Larger rates, or discounts nearer 1, often learn to restart a step for ever.
 LEARNING_RATE = 0.003
@@ -27,8 +27,8 @@ class LinearQ:
         values[NOTHING, state.at_step_start] = -np.inf
         return values
 
-    def __call__(self, state: State) -> Ints:
-        actions: Ints = self.values(state, state.features()).argmax(axis=0)
+    def __call__(self, state: State) -> Counts:
+        actions: Counts = self.values(state, state.features()).argmax(axis=0)
         return actions
 
 
@@ -41,7 +41,7 @@ def squashed_update(features: Floats, differences: Floats) -> Floats:
     return LEARNING_RATE * features * np.tanh(differences / 2)
 
 
-def train(queues: Ints, rng: np.random.Generator) -> LinearQ:
+def train(queues: Counts, rng: np.random.Generator) -> LinearQ:
     rounds = [Jobs(queues, *random_starts(queues, JOBS_PER_ROUND, rng)) for _ in range(ROUNDS)]
     learner = LinearQ(np.zeros((len(ACTIONS), len(rounds[0].state.features()))))
     for jobs in rounds:
@@ -49,7 +49,7 @@ def train(queues: Ints, rng: np.random.Generator) -> LinearQ:
     return learner
 
 
-def _guided_actions(state: State, greedy: Ints, rng: np.random.Generator) -> Ints:
+def _guided_actions(state: State, greedy: Counts, rng: np.random.Generator) -> Counts:
     """Lean toward the naively correct action: poll as a step begins, then let it run."""
     draw = rng.random(len(greedy))
     actions = np.where(draw < GUIDED_RATIO, always(BOLTZMANN)(state), greedy)

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from dra_daemon.config.wording import printable
+from dra_daemon.service.text import counted
 from dra_daemon.units import format_size
 from dra_sim.layout import host_of
 from dra_sim.ledger import warmup_steps
@@ -74,8 +75,8 @@ def headline(scenario: Scenario) -> str:
     warmup_s = warmup_steps(scenario.config, model) * model.step_s
     warmup = f" after {warmup_s:,g} s of warm-up" if warmup_s else ""
     scored_s = round(model.steps * model.step_s - warmup_s, 1)
-    pools = f"{len(host.pools)} pool{'s' * (len(host.pools) > 1)}"
-    return f"{scenario.name}: {pools} on {len(host.cpus)} CPUs{memory}, {scored_s:,.10g} s{warmup}"
+    pools, cpus = counted(len(host.pools), "pool"), counted(len(host.cpus), "CPU")
+    return f"{scenario.name}: {pools} on {cpus}{memory}, {scored_s:,.10g} s{warmup}"
 
 
 def _table(*columns: str) -> Table:

@@ -1,20 +1,17 @@
 """Independent runs on all CPUs."""
 
 import multiprocessing
-import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from dra_daemon.balance.affinity import current_cpus
+
 Outcome = TypeVar("Outcome")
 
 _jobs: list[Callable[[], Any]] = []
-
-
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextmanager
@@ -22,7 +19,7 @@ def started(
     jobs: Sequence[Callable[[], Outcome]], processes: int | None = None
 ) -> Iterator[list[Future[Outcome]]]:
     """Workers are forked, so jobs may be closures and a long trace is not copied."""
-    workers = max(1, min(len(jobs), processes or usable_cpus()))
+    workers = max(1, min(len(jobs), processes or len(current_cpus())))
     executor = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _adopt, (jobs,))
     try:
         yield [executor.submit(_run, index) for index in range(len(jobs))]

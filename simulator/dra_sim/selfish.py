@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dra_daemon.arrays import Counts, Floats
 from dra_daemon.balance import policy_search, q_learning
 from dra_daemon.balance.mdp import BOLTZMANN, EVEN, Jobs, Policy, always
-from dra_daemon.balance.model import QUANTA_PER_DAY, Floats, Ints, run_queues
+from dra_daemon.balance.model import QUANTA_PER_DAY, run_queues
 
 PROCESSORS = 8
 TRAINING_SEEDS = range(12)
@@ -55,7 +56,7 @@ LOADS: dict[str, Callable[[np.random.Generator], Floats]] = {
 }
 
 
-def draw_days(seed: int, day_seeds: range) -> Ints:
+def draw_days(seed: int, day_seeds: range) -> Counts:
     """Run queues by day, processor and quantum: for each load in turn, a day per seed."""
     days = []
     for load_index, mean_jobs in enumerate(LOADS.values()):
@@ -65,7 +66,7 @@ def draw_days(seed: int, day_seeds: range) -> Ints:
     return np.stack(days)
 
 
-def evaluate(name: str, policy: Policy, queues: Ints) -> SelfishResult:
+def evaluate(name: str, policy: Policy, queues: Counts) -> SelfishResult:
     """Time jobs that start at even intervals through each day of `draw_days`."""
     days, slots = np.divmod(np.arange(len(queues) * JOBS_PER_DAY), JOBS_PER_DAY)
     jobs = Jobs(queues, days, slots * (QUANTA_PER_DAY // JOBS_PER_DAY))
