@@ -88,14 +88,21 @@ def test_models_survive_a_pool_leaving_and_a_changed_cpu_count(start):
     machine = Machine.unsplit(["web", "batch", "other"])
     machine.groups["batch"].threads = 2
     daemon = start(machine, POOLS)
-    daemon.run(30)
-    learned = daemon.loop.export_models()["dra"]["batch"]
+    daemon.run(300)
+
+    def steps_learned():
+        curves = daemon.loop.export_models()["dra"]["batch"]["cpu"]["curves"]
+        return sum(map(sum, filter(None, curves)))
+
+    learned = steps_learned()
+    assert learned > 0
     machine.groups["batch"].present, machine.online = False, frozenset(range(6))
     machine.changed = True
     daemon.run(5)
-    assert daemon.loop.export_models()["dra"]["batch"].keys() == learned.keys()
+    assert steps_learned() == learned
     machine.groups["batch"].present, machine.changed = True, True
     daemon.run(5)
+    assert steps_learned() == pytest.approx(learned)
     assert not daemon.named("models_discarded") + daemon.named("policy_failed")
 
 
