@@ -87,6 +87,9 @@ def _section(entries: dict[str, Node], section: type[Section], key: Key) -> Sect
     for name, node in entries.items():
         if name in known:
             field, shape = known[name]
+            if node.value is None and shape.optional and field.default is not None:
+                problem = f"null could mean off or the defaults. Write `{name}: off`, or its keys."
+                raise node.mistake((*key, name), problem)
             values[field.name] = decode(node, shape, (*key, name))
         elif key or not name.startswith(EXTENSION_PREFIX):
             raise node.mistake((*key, name), f"unknown key. {_key_fix(name, node, section)}")

@@ -109,6 +109,7 @@ MISTAKES = [
     (WEB + "    cpus: {min: 0}", 4, "pools.web.cpus.min", "more than 0"),
     (WEB + "    cpus: {max: 200%}", 4, "pools.web.cpus.max", "100% or less"),
     (WEB + "    cpus: {min:2}", 4, "pools.web.cpus.min:2", "space after the colon"),
+    (WEB + "    cpus: null\n    memory: {}", 4, "pools.web.cpus", "`cpus: off`"),
     (WEB + "    cpus: off", 4, "pools.web.cpus", "nothing is managed"),
     (WEB + "    cpus: {min: 60%}\nreserve: {cpus: 50%}", 4, "pools.web.cpus.min", "110%"),
     (WEB + "    backlog: {url: 'file:///x', metric: m}", 4, "pools.web.backlog.url", "http://"),
