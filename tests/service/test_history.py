@@ -65,6 +65,17 @@ def test_a_flush_shows_the_memory_of_a_daemon_that_has_just_started(site):
     assert "Memory, in units of 256MiB" in site.dra("explain", "web")
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+def test_any_user_may_read_it_whatever_the_umask(site):
+    site.write(speed=0)
+    site.run("--duration", "5", umask=0o077)
+    os.seteuid(65534)
+    try:
+        assert read_history(site.state_dir).pools == tuple(POOLS)
+    finally:
+        os.seteuid(0)
+
+
 def test_pools_may_change_and_a_span_may_be_chosen(tmp_path):
     files = SegmentFiles(tmp_path / "history")
     append(files, 0, ("web", "db"))
