@@ -1,0 +1,39 @@
+"""What a running daemon exposes, and what it keeps."""
+
+import psutil
+
+from support.daemon import eventually
+
+COUNTING = """
+import gc, sys
+from dra_daemon.cli import main
+from dra_daemon.control.loop import Loop
+
+def run_in_parts(loop, duration_s, run=Loop.run):
+    for _ in range(4):
+        run(loop, duration_s / 4)
+        gc.collect()
+        sys.stderr.write(f"blocks {sys.getallocatedblocks()}\\n")
+
+Loop.run = run_in_parts
+main()
+"""
+
+
+def test_by_default_it_has_no_network_socket_and_starts_no_program(site):
+    daemon = site.start()
+    eventually(lambda: daemon.events("move"))
+    process = psutil.Process(daemon.process.pid)
+    assert process.net_connections("unix")
+    assert not process.net_connections("inet")
+    assert not process.children()
+    assert process.cpu_times().children_user == 0
+
+
+def test_its_memory_does_not_grow_with_looks_and_moves(site):
+    site.write(speed=0)
+    daemon = site.run("--duration", "2400", python=("-c", COUNTING))
+    _, warm, _, last = (int(line.split()[1]) for line in daemon.lines if line.startswith("blocks"))
+    assert len(daemon.events("move")) > 200
+    # One object kept for each look would be 1,200 or more.
+    assert last - warm < 600
