@@ -2,6 +2,8 @@
 
 import os
 import queue
+import select
+import socket
 import sys
 import threading
 import time
@@ -28,6 +30,7 @@ Entry = MutableMapping[str, Any]
 REPEATS_PER_WINDOW = 3
 WINDOW_S = 60.0
 MOST_WAITING = 2000
+JOURNAL_SOCKET = "/run/systemd/journal/socket"
 _PRIORITIES = {"error": 3, "warning": 4, "info": 6}
 _MESSAGE_ID_NAMESPACE = uuid.UUID("6d1f0b52-8c0e-4b7a-9a57-3f2c41d7e9b4")
 
@@ -52,13 +55,29 @@ def journal_fields(level: str, entry: Entry) -> dict[str, str]:
 
 
 class _Journal:
+    """`sendv` stops every Python thread while it blocks, so it is called only when there is room.
+
+    A second socket tells. It follows each entry with an empty one, which journald discards, and
+    is writable only while those are being read and the journal's queue is not full.
+    """
+
     def __init__(self) -> None:
         from systemd.journal import sendv
 
         self._sendv = sendv
+        self._probe = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._probe.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+        self._room = select.poll()
+        self._room.register(self._probe, select.POLLOUT)
 
     def info(self, **fields: str) -> None:
+        self._probe.connect(JOURNAL_SOCKET)  # Each time, since the socket may be a new one.
+        self._room.poll()
         self._sendv(*(f"{key}={text}".encode(errors="replace") for key, text in fields.items()))
+        self._probe.send(b"")
+
+    def close(self) -> None:
+        self._probe.close()
 
 
 class _Spool:
@@ -77,6 +96,8 @@ class _Spool:
     def close(self) -> None:
         self.waiting.put(None)
         self._thread.join()
+        if isinstance(self.sink, _Journal):
+            self.sink.close()
 
     def _write(self) -> None:
         while write := self.waiting.get():

@@ -3,8 +3,10 @@ import json
 import os
 import pty
 import re
+import socket
 import sys
 import threading
+import time
 import types
 from contextlib import closing
 from pathlib import Path
@@ -39,13 +41,37 @@ def test_a_terminal_gets_the_message_as_text():
     assert r"moved to w\x1b[2J\neb 100%s" in shown
 
 
-def test_the_journal_gets_fields_only_when_it_is_stderr(tmp_path, monkeypatch):
+@pytest.fixture
+def journal(tmp_path, monkeypatch):
+    """A stream that counts as the journal, its socket, and the entries sent."""
     sent = []
-    journal = types.SimpleNamespace(sendv=lambda *fields: sent.append(fields))
-    monkeypatch.setitem(sys.modules, "systemd.journal", journal)
-    with (tmp_path / "journal").open("w") as stream, (tmp_path / "file").open("w") as redirected:
+    module = types.SimpleNamespace(sendv=lambda *fields: sent.append(fields))
+    monkeypatch.setitem(sys.modules, "systemd.journal", module)
+    monkeypatch.setattr("dra_daemon.service.logs.JOURNAL_SOCKET", str(tmp_path / "socket"))
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    with listener, (tmp_path / "journal").open("w") as stream:
+        listener.bind(str(tmp_path / "socket"))
         stat = os.fstat(stream.fileno())
         monkeypatch.setenv("JOURNAL_STREAM", f"{stat.st_dev}:{stat.st_ino}")
+        yield stream, listener, sent
+
+
+def test_a_journal_that_reads_nothing_is_sent_nothing_more(journal):
+    stream, listener, sent = journal
+    with closing(Log(stream)) as log:
+        for _ in range(50):
+            log(MOVE)
+        time.sleep(0.2)
+        sent_while_stalled = len(sent)
+        for _ in range(50):
+            listener.recv(1)
+    assert sent_while_stalled < 5
+    assert len(sent) == 50
+
+
+def test_the_journal_gets_fields_only_when_it_is_stderr(journal, tmp_path, monkeypatch):
+    stream, _, sent = journal
+    with (tmp_path / "file").open("w") as redirected:
         log_once(stream)
         log_once(redirected)
         monkeypatch.setitem(sys.modules, "systemd.journal", None)
