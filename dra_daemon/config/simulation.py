@@ -27,6 +27,9 @@ class Simulation(Section, frozen=True):
     ] = None
     warmup: Annotated[Seconds, Meta(description="Time that is run but not scored.")] = Seconds(0)
     threads_per_core: Annotated[int, Meta(ge=1, le=8, description="2 or more for SMT.")] = 1
+    whole_jobs: Annotated[
+        bool, Meta(description="Each job runs on one CPU at a time. Closer to a kernel; slower.")
+    ] = False
     move_delay: Annotated[Seconds, Meta(description="How late every move lands.")] = Seconds(0)
     cold_cache: Annotated[
         Seconds, Meta(description="CPU time that a moved CPU loses, up to 100ms.")

@@ -20,6 +20,7 @@ from dra_sim import demo, output
 from dra_sim.built_ins import SELFISH, built_ins, scenario_named
 from dra_sim.extensions import bundled_files
 from dra_sim.parallel import started
+from dra_sim.rules import unpartitioned
 from dra_sim.rules.table import cpu_peers, rules, variants
 from dra_sim.run import Result, by_policy, run_all, run_variant, variants_of
 from dra_sim.scenario import Scenario
@@ -96,8 +97,8 @@ def print_built_in(name: str) -> None:
 def _usual_policies(scenario: Scenario) -> tuple[str, ...]:
     if scenario.policies:
         return scenario.policies
-    unpartitioned = () if scenario.model().memory_levels() else ("shared",)
-    return tuple(dict.fromkeys((scenario.config.policy, "static", "reactive", *unpartitioned)))
+    shared = ("shared",) if unpartitioned.applies_to(scenario.model()) else ()
+    return tuple(dict.fromkeys((scenario.config.policy, "static", "reactive", *shared)))
 
 
 def _check_destination(timeline: Path, scenario: Scenario) -> None:

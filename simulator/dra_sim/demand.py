@@ -1,6 +1,6 @@
 """What each pool asks for over time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import numpy as np
@@ -8,6 +8,8 @@ from msgspec import Struct
 
 from dra_daemon.arrays import Counts, Floats
 from dra_sim.workload import MONDAY_S
+
+WINDOW_STEPS = 4096
 
 
 class Series(Struct, frozen=True):
@@ -34,6 +36,20 @@ class Series(Struct, frozen=True):
         """One row per step and one column per pool."""
         steps = np.arange(start, stop)
         return np.column_stack([self.at(pool, steps) for pool in range(len(self.values))])
+
+
+class ReadAhead:
+    """Hands out a few steps at a time from a window of many, which is far cheaper to make."""
+
+    def __init__(self, window: Callable[[int, int], Floats]) -> None:
+        self._window, self._rows, self._start = window, np.empty(0), 0
+
+    def rows(self, step: int, steps: int) -> Floats:
+        """Fewer than asked where the window ends. `step` never goes back."""
+        if step >= self._start + len(self._rows):
+            self._rows, self._start = self._window(step, step + WINDOW_STEPS), step
+        offset = step - self._start
+        return self._rows[offset : offset + steps]
 
 
 class Trace(Struct, frozen=True):

@@ -109,7 +109,7 @@ class Ledger:
             return
         waiting = np.concatenate(self._unscored)
         steps = self._step + np.arange(len(waiting))
-        weights = self.prices.weights[self.prices.steps.searchsorted(steps, side="right") - 1]
+        weights = self.prices.at(steps)
         self._task_steps += waiting[steps >= self.first_step].sum(axis=0)
         self._weighted_task_steps += float((waiting * weights).sum())
         self._step += len(waiting)

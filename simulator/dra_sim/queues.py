@@ -1,7 +1,7 @@
 """Each pool as a fluid queue of CPU work: the model behind trace scenarios."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 import numpy as np
@@ -9,9 +9,8 @@ import numpy as np
 from dra_daemon.arrays import Counts, Floats
 from dra_daemon.config.schema import Config
 from dra_daemon.config.simulation import STEP_S, Workload
-from dra_sim.demand import Trace
+from dra_sim.demand import ReadAhead, Trace
 from dra_sim.workload import (
-    PRESSURE_TASKS,
     UNCONFINED_CPUS,
     Bounds,
     Grant,
@@ -21,8 +20,6 @@ from dra_sim.workload import (
     Watch,
     WorkloadModel,
 )
-
-WINDOW_STEPS = 4096
 
 
 def backlogs(start: Floats | float, growth: Floats) -> Floats:
@@ -44,7 +41,7 @@ class CpuQueues(WorkloadModel):
         self.usable_cpus = np.array([w.usable_cpus or UNCONFINED_CPUS for w in workloads], float)
         self.step = 0
         self.backlog = np.zeros(len(self.pools))
-        self._window, self._window_start = np.empty((0, len(self.pools))), 0
+        self._work = ReadAhead(trace.cpu.window)
 
     def advance(self, steps: int, grant: Grant, watch: Watch) -> Stretch:
         cpus = np.minimum(grant.cpus, self.usable_cpus)
@@ -64,22 +61,18 @@ class CpuQueues(WorkloadModel):
             busy = np.minimum(arrivals + np.concatenate((self.backlog[None], backlog[:-1])), cpus)
         waiting = backlog * self.jobs_per_work
         shown = np.minimum(waiting, visible)
-        if watch.cpu is not None and len(shown) > 1:
-            pressed = ((shown > PRESSURE_TASKS) & watch.cpu).nonzero()[0]
-            if len(pressed):
-                ran = pressed[0] + 1
-                backlog, waiting, busy, shown = (a[:ran] for a in (backlog, waiting, busy, shown))
+        if (ran := watch.steps_until_pressed(shown)) < len(shown):
+            backlog, waiting, busy, shown = (a[:ran] for a in (backlog, waiting, busy, shown))
         self.step += len(backlog)
         self.backlog = backlog[-1]
         return Stretch(waiting, busy, shown)
 
     def _arrivals(self, steps: int) -> Floats:
-        """Those of the next steps; fewer than asked where the window ends."""
-        offset = self.step - self._window_start
-        if offset >= len(self._window):
-            self._window = self.trace.cpu.window(self.step, self.step + WINDOW_STEPS)
-            self._window_start, offset = self.step, 0
-        return self._window[offset : offset + steps]
+        return self._work.rows(self.step, steps)
+
+    def fixed_cost(self, pool: int, prices: Prices) -> Callable[[float], float]:
+        """The pool's weighted waiting on a fixed number of CPUs, summed over all steps."""
+        return _FixedCost(self, pool, prices)
 
     def best_split(self, cpu: Bounds, memory: Bounds | None, prices: Prices) -> Split:
         spare = cpu.total - int(cpu.minimum.sum())
@@ -92,7 +85,7 @@ class CpuQueues(WorkloadModel):
         A pool's backlog is convex in its CPUs, so adding each unit where it saves most is exact.
         """
         counts = cpu.minimum.copy()
-        curves = [_FixedCost(self, pool, prices) for pool in range(len(counts))]
+        curves = [self.fixed_cost(pool, prices) for pool in range(len(counts))]
         costs = [
             curve(count * cpu.unit_size if most else UNCONFINED_CPUS)
             for curve, count, most in zip(curves, counts, cpu.maximum, strict=True)
@@ -115,16 +108,13 @@ class CpuQueues(WorkloadModel):
 
 
 class _FixedCost:
-    """One pool's weighted waiting on a fixed number of CPUs, summed over all steps."""
-
     def __init__(self, queues: CpuQueues, pool: int, prices: Prices) -> None:
         demand = queues.trace.cpu
         starts = np.sort(np.concatenate((demand.steps[pool], prices.steps)), kind="stable")
         starts = starts[starts < queues.steps]
         self._lengths = np.diff(starts, append=queues.steps)
         self._arrivals = demand.at(pool, starts)
-        weights = prices.weights[prices.steps.searchsorted(starts, side="right") - 1, pool]
-        self._prices = weights * queues.jobs_per_work[pool]
+        self._prices = prices.at(starts)[:, pool] * queues.jobs_per_work[pool]
         self._usable_cpus = queues.usable_cpus[pool]
 
     def __call__(self, cpus: float) -> float:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from dra_daemon.arrays import Counts, Floats
+from dra_daemon.arrays import Floats
 from dra_daemon.config.load import load, locating
 from dra_daemon.config.schema import OTHER, Config
 from dra_daemon.config.simulation import STEP_S, Simulation
@@ -23,12 +23,11 @@ from dra_daemon.service.history.format import (
 )
 from dra_daemon.service.history.reader import Recording, read_history
 from dra_daemon.service.text import format_clock, format_duration
-from dra_sim.demand import Series
+from dra_sim.demand import ReadAhead, Series
 from dra_sim.layout import Layout
 from dra_sim.runnable import Runnable, best_fixed_split, row_steps
 from dra_sim.scenario import Scenario
 from dra_sim.workload import (
-    PRESSURE_TASKS,
     Bounds,
     Grant,
     Prices,
@@ -39,7 +38,6 @@ from dra_sim.workload import (
 )
 
 DAY_S = 86400.0
-_WINDOW_STEPS = 4096
 
 
 def latest_history(state_dir: Path, runtime_dir: Path, span_s: float) -> Recording:
@@ -114,40 +112,33 @@ class _RecordedLoad:
         homes = [name if name in self.pools else OTHER for name in recording.pools]
         self._merge = np.array([[home == name for name in self.pools] for home in homes], float)
 
-    def window(self, start: int, stop: int) -> tuple[Floats, Floats]:
-        """Runnable tasks, and waiting that no allocation removes."""
-        tasks, waiting = self._tasks.window(start, stop), self._other_waiting.window(start, stop)
-        return tasks @ self._merge, waiting @ self._merge
+    def tasks(self, start: int, stop: int) -> Floats:
+        return self._tasks.window(start, stop) @ self._merge
+
+    def other_waiting(self, start: int, stop: int) -> Floats:
+        """Waiting that no allocation removes."""
+        return self._other_waiting.window(start, stop) @ self._merge
 
 
 class Replay(WorkloadModel):
     def __init__(self, recorded: _RecordedLoad) -> None:
         self.pools, self.steps = recorded.pools, recorded.steps
         self.wall_start_s = recorded.wall_start_s
-        self._recorded = recorded
-        self._step = self._window_start = 0
-        self._tasks = self._other_waiting = np.empty((0, len(self.pools)))
+        self._recorded, self._step = recorded, 0
+        self._tasks = ReadAhead(recorded.tasks)
+        self._other_waiting = ReadAhead(recorded.other_waiting)
 
     def advance(self, steps: int, grant: Grant, watch: Watch) -> Stretch:
-        if self._step - self._window_start >= len(self._tasks):
-            self._window_start = self._step
-            window = self._recorded.window(self._step, self._step + _WINDOW_STEPS)
-            self._tasks, self._other_waiting = window
-        offset = self._step - self._window_start
-        tasks = self._tasks[offset : offset + steps]
+        tasks = self._tasks.rows(self._step, steps)
         busy = np.minimum(tasks, grant.cpus)
-        waiting = tasks - busy + self._other_waiting[offset : offset + steps]
-        if watch.cpu is not None and len(waiting) > 1:
-            pressed = ((waiting > PRESSURE_TASKS) & watch.cpu).nonzero()[0]
-            if len(pressed):
-                busy, waiting = busy[: pressed[0] + 1], waiting[: pressed[0] + 1]
-        self._step += len(waiting)
-        return Stretch(waiting, busy, waiting)
+        waiting = tasks - busy + self._other_waiting.rows(self._step, steps)
+        ran = watch.steps_until_pressed(waiting)
+        self._step += ran
+        return Stretch(waiting[:ran], busy[:ran], waiting[:ran])
 
     def best_split(self, cpu: Bounds, memory: Bounds | None, prices: Prices) -> Split:
-        tasks, _ = self._recorded.window(0, self.steps)
-        in_force: Counts = prices.steps.searchsorted(np.arange(self.steps), side="right") - 1
-        return Split(best_fixed_split(list(tasks.T), list(prices.weights[in_force].T), cpu))
+        tasks, weights = self._recorded.tasks(0, self.steps), prices.at(np.arange(self.steps))
+        return Split(best_fixed_split(list(tasks.T), list(weights.T), cpu))
 
 
 def _note(config: Config, recording: Recording, duration_s: float) -> str:

@@ -16,8 +16,7 @@ from dra_sim.backend import SimulatedBackend
 from dra_sim.layout import Layout
 from dra_sim.ledger import Allocation, Ledger
 from dra_sim.parallel import in_parallel
-from dra_sim.queues import CpuQueues
-from dra_sim.rules import Rule, Unpartitioned
+from dra_sim.rules import Rule, Unpartitioned, unpartitioned
 from dra_sim.rules.table import rules, variants
 from dra_sim.scenario import Scenario
 from dra_sim.workload import WorkloadModel
@@ -140,8 +139,8 @@ def _run_rule(
 
 def _run_unpartitioned(scenario: Scenario, name: str, rule: Unpartitioned) -> Result:
     model = scenario.model()
-    if not isinstance(model, CpuQueues) or model.memory_levels():
-        raise DraError(f"{name} applies only to scenarios of CPU traces; leave it out")
+    if not unpartitioned.applies_to(model):
+        raise DraError(f"{name} applies only to CPU traces without whole_jobs; leave it out")
     layout = Layout(scenario.config, model)
     ledger = Ledger(scenario.config, model, layout.cpu.unit_size, layout.block_bytes)
     cpus = layout.cpu.total * layout.cpu.unit_size

@@ -13,6 +13,7 @@ from dra_daemon.config.schema import Config
 from dra_daemon.config.simulation import STEP_S
 from dra_daemon.errors import PolicyKeyError
 from dra_sim.demand import Series, Trace
+from dra_sim.jobs import JobQueues
 from dra_sim.layout import Layout, simulation_of
 from dra_sim.queues import CpuQueues
 from dra_sim.trace_file import read_trace
@@ -73,9 +74,13 @@ def trace_scenario(name: str, config: Config, trace: Trace) -> Scenario:
     ]
     note = f"The trace has no rows for {', '.join(absent)}, taken as idle." if absent else ""
     if simulation.memory and trace.memory:
+        if simulation.whole_jobs:
+            problem = "whole jobs are simulated for CPUs only; remove this key or `memory`"
+            raise PolicyKeyError(("simulation", "whole_jobs"), problem)
         from dra_sim.memory.model import MemoryPools
 
         return Scenario(name, config, partial(MemoryPools, config, trace), note=note)
     if simulation.memory:
         note = f"{note} The trace has no memory column, so only CPUs are simulated.".strip()
-    return Scenario(name, config, partial(CpuQueues, config, trace), note=note)
+    model = JobQueues if simulation.whole_jobs else CpuQueues
+    return Scenario(name, config, partial(model, config, trace), note=note)

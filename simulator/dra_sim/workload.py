@@ -38,6 +38,13 @@ class Watch(Struct, frozen=True):
     cpu: Flags | None = None
     memory: Flags | None = None
 
+    def steps_until_pressed(self, cpu_waiting: Floats) -> int:
+        """How many of these steps run, the one that wakes the loop included."""
+        if self.cpu is None or len(cpu_waiting) == 1:
+            return len(cpu_waiting)
+        pressed = ((cpu_waiting > PRESSURE_TASKS) & self.cpu).nonzero()[0]
+        return int(pressed[0]) + 1 if len(pressed) else len(cpu_waiting)
+
 
 class Stretch(Struct, frozen=True):
     """Some consecutive steps, one row each. The backend keeps the arrays: never reuse them."""
@@ -80,6 +87,10 @@ class Prices(Struct, frozen=True):
 
     steps: Counts
     weights: Floats
+
+    def at(self, steps: Counts) -> Floats:
+        """One row per step and one column per pool."""
+        return self.weights[self.steps.searchsorted(steps, side="right") - 1]
 
 
 class WorkloadModel:

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from dra_daemon.policies.interface import MemoryMarket, Observation, Setup
-from dra_sim.memory.peers import PeakPercentile, Senpai
+from dra_sim.memory.peers import Senpai
+from dra_sim.rules.percentile import Percentile
 
 SETUP = Setup(("a", "b"), 0, 1000)
 
@@ -32,6 +33,6 @@ def test_senpai_lowers_by_a_hundredth_every_six_quiet_steps():
 
 
 def test_percentile_follows_peaks_that_fall_between_its_moves():
-    rule = PeakPercentile(SETUP)
+    rule = Percentile(SETUP)
     held = [look(rule, s, [500, 500], [600 if s == 30 else 100, 100]) for s in range(61)]
     assert held == [[500, 500]] * 60 + [[690, 310]]

@@ -23,7 +23,7 @@ def fixed_cost(
     """From a fixed limit to the pool's weighted stall, summed over all steps."""
     starts = np.union1d(demand.steps[pool], prices.steps)
     starts = starts[starts < steps]
-    weights = prices.weights[prices.steps.searchsorted(starts, side="right") - 1, pool]
+    weights = prices.at(starts)[:, pool]
     columns = demand.at(pool, starts), weights, np.diff(starts, append=steps)
     return partial(_replay, habits, tuple(zip(*(c.tolist() for c in columns), strict=True)))
 

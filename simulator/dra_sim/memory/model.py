@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from dra_daemon.arrays import Floats
 from dra_daemon.config.schema import Config
 from dra_daemon.config.simulation import Workload
-from dra_sim.demand import Trace
+from dra_sim.demand import ReadAhead, Trace
 from dra_sim.layout import simulation_of
 from dra_sim.memory.hindsight import best_blocks, fixed_cost
 from dra_sim.memory.pool import Habits, Outcome, Pages
@@ -40,7 +40,7 @@ class MemoryPools(CpuQueues):
         self._outcomes = [Outcome(1.0, 0.0, 0.0, 0.0)] * len(pools)
         self._settled: list[object] = [None] * len(pools)
         """The inputs of each pool's last step, if it changed nothing."""
-        self._wanted, self._wanted_start = np.empty((0, len(pools))), 0
+        self._wanted = ReadAhead(trace.memory.window)
         self._speeds = np.ones((1, len(pools)))
 
     def advance(self, steps: int, grant: Grant, watch: Watch) -> Stretch:
@@ -52,7 +52,7 @@ class MemoryPools(CpuQueues):
         overcommitted = sum(limits[pool] for pool in self._managed) > self._host_bytes
         pages: list[list[Pages]] = []
         outcomes: list[list[Outcome]] = []
-        for wanted in self._wanted_next(steps):
+        for wanted in self._wanted.rows(self.step, steps).tolist():
             if not (self.step or pages):
                 self._warm_up(wanted, limits)
             self._step(wanted, limits, reclaim_to, overcommitted)
@@ -89,14 +89,6 @@ class MemoryPools(CpuQueues):
     def _arrivals(self, steps: int) -> Floats:
         arrivals = super()._arrivals(steps)
         return arrivals * self._speeds[: len(arrivals)]
-
-    def _wanted_next(self, steps: int) -> list[list[float]]:
-        if self.step >= self._wanted_start + len(self._wanted):
-            self._wanted = self._demand.window(self.step, self.step + 4096)
-            self._wanted_start = self.step
-        offset = self.step - self._wanted_start
-        rows: list[list[float]] = self._wanted[offset : offset + steps].tolist()
-        return rows
 
     def _warm_up(self, wanted: list[float], limits: list[float]) -> None:
         for pool in self._managed:

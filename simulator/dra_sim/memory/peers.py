@@ -1,10 +1,8 @@
-"""Memory rules in the style of senpai and of the Kubernetes vertical autoscaler."""
+"""A memory rule in the style of senpai."""
 
 import numpy as np
-from msgspec.structs import replace
 
 from dra_daemon.policies.interface import Decision, Observation, Policy, Setup
-from dra_sim.rules.percentile import PERIOD_S, History, Percentile
 from dra_sim.rules.targets import claim, rounded_up
 
 TARGET_STALL_S = 0.01
@@ -40,27 +38,3 @@ class Senpai(Policy):
         self._limits = np.clip(limits, memory.minimum, memory.maximum)
         self._stall_s, self._steps = stall_s * ~(pressed | quiet), steps * ~(pressed | quiet)
         return Decision(1.0, memory=claim(rounded_up(self._limits), seen.weights, memory))
-
-
-class PeakPercentile(Percentile):
-    """With memory it looks every second for the peaks, and still acts once a period."""
-
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self._memory = History(len(setup.pools))
-        self._peak = self._cpu_s = np.zeros(len(setup.pools))
-        self._elapsed_s, self._due_s = 0.0, -np.inf
-
-    def decide(self, seen: Observation) -> Decision:
-        if not (memory := seen.memory):
-            return super().decide(seen)
-        self._peak = np.maximum(self._peak, memory.busy)
-        self._cpu_s = self._cpu_s + seen.cpu.busy * seen.elapsed_s
-        self._elapsed_s += seen.elapsed_s
-        if seen.time_s < self._due_s:
-            return Decision(1.0)
-        mean = replace(seen, cpu=replace(seen.cpu, busy=self._cpu_s / self._elapsed_s))
-        proposal = claim(self._memory.targets(self._peak), seen.weights, memory)
-        self._peak = self._cpu_s = np.zeros_like(self._peak)
-        self._elapsed_s, self._due_s = 0.0, seen.time_s + PERIOD_S - 1e-3
-        return Decision(1.0, super().decide(mean).cpu, proposal)

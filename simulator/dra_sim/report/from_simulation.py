@@ -7,9 +7,8 @@ import numpy as np
 from dra_daemon.arrays import Floats
 from dra_daemon.control.look import Look
 from dra_sim.built_ins import scenario_named
-from dra_sim.queues import CpuQueues
 from dra_sim.report.story import Curve, Move, Outcome, Story
-from dra_sim.rules import Rule
+from dra_sim.rules import Rule, unpartitioned
 from dra_sim.rules.table import rules
 from dra_sim.run import prepare, result_of, run_all
 
@@ -37,7 +36,7 @@ def story_of_simulation(source: str, seed: int, traces_dir: Path | None) -> Stor
     loop, backend = prepare(scenario, rule, [record])
     loop.run()
     model, status = backend.model, loop.status()
-    can_share = isinstance(model, CpuQueues) and not model.memory_levels()
+    can_share = unpartitioned.applies_to(model)
     fixed, *shared = run_all(scenario, ["static", "shared"] if can_share else ["static"])
     unit_sizes = {"cpu": status.cpus_per_unit, "memory": status.memory_block_bytes}
     time_s, elapsed_s = np.array(times).reshape(-1, 2).T

@@ -2,13 +2,20 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import TypeGuard
 
 import numpy as np
 
 from dra_daemon.arrays import Floats
-from dra_sim.queues import WINDOW_STEPS, CpuQueues, backlogs
+from dra_sim.demand import WINDOW_STEPS
+from dra_sim.queues import CpuQueues, backlogs
 from dra_sim.rules.targets import EPSILON
-from dra_sim.workload import Bounds, Prices
+from dra_sim.workload import Bounds, Prices, WorkloadModel
+
+
+def applies_to(model: WorkloadModel) -> TypeGuard[CpuQueues]:
+    """They know only fluid CPU work, and would ignore what a subclass adds."""
+    return type(model) is CpuQueues
 
 
 def shared(queues: CpuQueues, cpu: Bounds, prices: Prices) -> Iterator[Floats]:
