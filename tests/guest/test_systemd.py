@@ -121,6 +121,18 @@ def test_a_growing_pool_gets_memory_from_an_idle_one(guest):
     }
 
 
+@pytest.mark.slow
+def test_a_stop_draws_no_complaint_from_systemd(guest):
+    guest.slices(*SLICES)
+    guest.run("exec sleep infinity", "web.slice")
+    guest.start_dra(three_pools())
+    until(is_managed)
+    since = f"@{time.time():.6f}"
+    guest.stop("dra")
+    assert sh(f"journalctl --sync; journalctl -q -p warning _PID=1 --since {since}") == ""
+    assert {show(unit, "AllowedCPUs") for unit in ("web.slice", "init.scope")} == {""}
+
+
 def test_a_dry_run_changes_nothing_and_needs_no_root(guest):
     guest.slices(*SLICES)
     before = settings()

@@ -85,6 +85,7 @@ def assert_all_is_put_right(guest, before):
     assert limit("web") > HEAP
     assert show("dra", "NRestarts") == "0"
     assert not guest.events("stood_down")
+    assert "too little of that can be freed" not in guest.journal()
     guest.stop("dra")
     assert settings() == before
 
@@ -111,6 +112,8 @@ def test_a_raise_outlasts_systemds_older_value(guest, before):
         sh("systemctl daemon-reload")
         until(lambda: limit("web") > HEAP, 2)
         time.sleep(12)  # Long enough for the call that reports the raise to fail.
+        sh(f"dra pin web --memory {HEAP + 112}MiB")  # A cut of the limit that systemd has not seen.
+    until(lambda: limit("web") == HEAP + 112, 60)
     assert_all_is_put_right(guest, before)
 
 

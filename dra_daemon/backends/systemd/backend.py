@@ -151,6 +151,7 @@ class SystemdBackend(CgroupV2Backend):
             self._follow_arrivals()
         if self._worker.writing:
             return
+        steward.report_soon()
         if steward.needs_tending():
             steward.tend_soon()
             self._audited = None

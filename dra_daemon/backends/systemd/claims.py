@@ -104,19 +104,27 @@ class Claims:
         Without `reload`, systemd rereads its files only if a value depends on that.
         """
         running = running_units(self._roots.mount) if self.notes else {}
-        problems = []
+        problems: list[str] = []
+        reread: list[Setting] = []
         for resource in ("memory", "cpu"):
             chosen = [s for s in self.notes if s.resource == resource and wanted(s)]
             for setting in chosen:
                 self.audit(setting, self._folder(setting, running))
             chosen = [setting for setting in chosen if setting in self.notes]
             reload = reload or not all(self._folder(setting, running) for setting in chosen)
-            problems += self._restore(chosen, running)
-        self._undo.forget(())  # Deletes a record that only an earlier boot had use for.
-        if reload and self._reload_owed:
+            refused = self._restore(chosen, running)
+            problems += refused.values()
+            restored = [setting for setting in chosen if setting not in refused]
+            if resource == "memory":
+                self._drop(restored)
+            else:
+                reread = restored  # Only the reload empties a list, so they stay on record for it.
+        if reread or (reload and self._reload_owed):
             # Only now does systemd notice the deleted drop-ins, and reread the administrator's.
             self._bus.call([manager_call("Reload")], _RELOAD_TIMEOUT_S)
+            self._drop(reread)
             self._reload_owed = False
+        self._undo.forget(())  # Deletes a record that only an earlier boot had use for.
         if problems:
             raise DraError("; ".join(problems))
 
@@ -151,9 +159,9 @@ class Claims:
                 setting.keep_copy(original.values["drop_in"])
         return failed
 
-    def _announce(self, setting: Setting, *values: str) -> None:
+    def _announce(self, setting: Setting, value: str) -> None:
         """Note what is about to be sent, so that after a crash it is known for dra's own."""
-        pending = tuple(dict.fromkeys((*values, *self.notes[setting].pending)))
+        pending = tuple(dict.fromkeys((value, *self.notes[setting].pending)))
         self.notebook.amend(setting, pending=pending[:_MOST_PENDING])
 
     def _needs_pin(self, setting: Setting) -> bool:
@@ -188,31 +196,29 @@ class Claims:
         self.notebook.amend(setting, original=original, value=None, raised=())
         return Finding.RELOADED
 
-    def _restore(self, settings: list[Setting], running: Mapping[str, Path]) -> list[str]:
+    def _restore(self, settings: list[Setting], running: Mapping[str, Path]) -> dict[Setting, str]:
+        """Returns why, for those that systemd refused."""
         calls = []
         for setting in settings:
             # A unit that is not running takes its values from the files, at the reload.
             if folder := self._folder(setting, running):
-                values = [self.notes[setting].original.values["value"]]
-                if not values[0]:
-                    # The kernel will not empty the CPU list of a cgroup that has tasks.
-                    values.insert(0, self.every_cpu())
+                # The kernel will not empty the CPU list of a cgroup that has tasks.
+                value = self.notes[setting].original.values["value"] or self.every_cpu()
                 with suppress(OSError):  # A full /run must not stop a restore.
-                    self._announce(setting, *values)
-                self.notebook.raise_in_kernel(setting, folder, values[0])
-                calls += [(setting, folder, value) for value in values]
+                    self._announce(setting, value)
+                self.notebook.raise_in_kernel(setting, folder, value)
+                calls.append((setting, folder, value))
         replies = self._bus.call([setting.set_call(value) for setting, _, value in calls])
         refused = {
             setting: f"{setting.name} of {setting.unit}: {reply.refusal}"
             for (setting, folder, _), reply in zip(calls, replies, strict=True)
             if reply.refusal and b"populated 1" in read_once(folder / "cgroup.events")
         }
-        restored = [setting for setting in settings if setting not in refused]
-        for setting in restored:
-            values_by_key = self.notes[setting].original.values
-            setting.put_back("transient" in values_by_key, values_by_key.get("drop_in"))
-        self._drop(restored)
-        return list(refused.values())
+        for setting in settings:
+            if setting not in refused:
+                original = self.notes[setting].original.values
+                setting.put_back("transient" in original, original.get("drop_in"))
+        return refused
 
     def _folder(self, setting: Setting, running: Mapping[str, Path]) -> Path | None:
         recorded = self.notebook.folder(setting)

@@ -97,20 +97,21 @@ class Notebook:
                     setting.kernel_file(folder).write_text(value.replace(UNLIMITED, "max"))
 
     def raised_past(self, setting: Setting, value: str) -> bool:
-        raised = self.notes[setting].raised
-        return bool(raised) and float(raised[0]) > float(value)
+        note = self.notes.get(setting)
+        return bool(note and note.raised and float(note.raised[0]) > float(value))
 
     def ahead(self) -> dict[Setting, tuple[Path, str]]:
-        """The raises that systemd has yet to take, each with its cgroup."""
+        """The raises that systemd has yet to take, of running units, each with its cgroup."""
         if not self._ahead:
             return {}
         with self._lock:
             self._ahead = {
                 setting: folder
                 for setting, folder in self._ahead.items()
-                if setting in self.notes and self.notes[setting].raised and folder.is_dir()
+                if setting in self.notes and self.notes[setting].raised
             }
-            return {s: (folder, self.notes[s].raised[0]) for s, folder in self._ahead.items()}
+            running = (entry for entry in self._ahead.items() if entry[1].is_dir())
+            return {s: (folder, self.notes[s].raised[0]) for s, folder in running}
 
     def keep_raised(self) -> None:
         if self._ahead:

@@ -126,7 +126,8 @@ class Setting(NamedTuple):
         _write(self._pin(), text.encode())
 
     def put_back(self, transient: bool, drop_in: str | None) -> None:
-        """Make the runtime drop-in what it was before dra."""
+        """Make the runtime drop-ins what they were before dra."""
+        self._pin().unlink(missing_ok=True)
         if drop_in is None or (transient and not self.is_transient()):
             self.drop_in(transient).unlink(missing_ok=True)
         else:

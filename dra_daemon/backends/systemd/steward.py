@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
@@ -54,7 +55,7 @@ class Plan(Struct, frozen=True):
 
 
 class Steward:
-    """The loop's thread sets `plan` and calls the first five methods; the write lane, the rest."""
+    """The loop's thread sets `plan` and calls the first six methods; the write lane, the rest."""
 
     def __init__(
         self,
@@ -72,6 +73,7 @@ class Steward:
         """Units left to another writer, each with the reason."""
         self._tending = False
         self._retry_due_s = math.inf
+        self._report_due_s = -math.inf
 
     def has_drifted(self, pool: str, cpus: frozenset[int], limit_bytes: int | None) -> bool:
         unit, notes = self.plan.places[pool].unit, self.claims.notes
@@ -83,7 +85,7 @@ class Steward:
 
     def needs_tending(self) -> bool:
         if self._retry_due_s == math.inf:
-            return self.other.strays or bool(self.claims.notebook.ahead())
+            return self.other.strays
         return time.monotonic() >= self._retry_due_s
 
     def tend_soon(self) -> None:
@@ -95,6 +97,12 @@ class Steward:
         place = self.plan.places.get(write.pool)
         if place and place.folder and not self._is_surplus(limit := Setting(place.unit, "memory")):
             self.claims.notebook.raise_now(limit, place.folder, str(write.limit_bytes))
+
+    def report_soon(self) -> None:
+        """Tell systemd of rescues whose own calls have failed. Call it with no write queued."""
+        if (raises := self.claims.notebook.ahead()) and time.monotonic() >= self._report_due_s:
+            # Until systemd has them, any lower limit that the loop sent would count as overtaken.
+            self._worker.run(partial(self._report, raises), writing=True)
 
     def lift_surplus(self) -> None:
         """The loop no longer watches over these pools, and their restore may wait for the bus."""
@@ -122,7 +130,7 @@ class Steward:
         setting, folder = self._cleared_for_writing(write.pool, resource)
         if isinstance(write, SetCpus):
             value = format_cpu_list(write.cpus)
-        else:
+        elif not self.claims.notebook.raised_past(setting, value := str(write.limit_bytes)):
             value = str(safe_limit(folder, write))
         if cause := self.claims.write({setting: (folder, value)}).get(setting):
             raise DraError(cause)
@@ -144,7 +152,7 @@ class Steward:
         self.claims.release(lambda s: s.resource == "memory" or not keep_cpus, reload=not keep_cpus)
 
     def _tend(self) -> None:
-        """Confine arrivals, give back what the policy no longer covers, and report raises."""
+        """Confine what has arrived, and give back what the policy no longer covers."""
         self._tending, self._retry_due_s = False, math.inf
         if not self.plan.confines_other:
             self.other.cpus = None
@@ -154,18 +162,16 @@ class Steward:
         with self._trying_again_later():
             if any(map(self._is_surplus, self.claims.notes)):
                 self.claims.release(self._is_surplus)
-        with self._trying_again_later():
-            self._report_raises()
 
-    def _report_raises(self) -> None:
-        """Tell systemd of rescues whose own calls have failed."""
-        for setting, (folder, _) in self.claims.notebook.ahead().items():
-            pools = (pool for pool, place in self.plan.places.items() if place.folder == folder)
-            self._audit(next(pools, ""), setting.resource)
-        ahead = self.claims.notebook.ahead()
-        # A write still in the queue is older than these, and must find itself overtaken.
-        if ahead and not self._worker.writing and (failed := self.claims.write(ahead)):
-            raise DraError("; ".join(failed.values()))
+    def _report(self, raises: Mapping[Setting, tuple[Path, str]]) -> None:
+        with self._trying_again_later():
+            for pool, place in self.plan.places.items():
+                if Setting(place.unit, "memory") in raises:
+                    self._audit(pool, "memory")
+            still = self.claims.notebook.ahead()
+            if failed := self.claims.write({s: raises[s] for s in raises.keys() & still}):
+                raise DraError("; ".join(failed.values()))
+        self._report_due_s = time.monotonic() + _RETRY_GAP_S
 
     def _cleared_for_writing(self, pool: str, resource: Resource) -> tuple[Setting, Path]:
         plan = self.plan
