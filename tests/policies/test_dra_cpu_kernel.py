@@ -100,3 +100,13 @@ def test_shifting_load_costs_far_less_than_under_the_layered_rule():
 
     layered = min(cost(rules()[name].factory) for name in ("layered-0.5", "layered-0.8"))
     assert cost(Dra) < 0.8 * layered
+
+
+@pytest.mark.parametrize("delay_s", [0.15, 0.25, 0.4])
+def test_cpus_that_land_late_are_not_taken_back_from_a_waiting_pool(delay_s):
+    loads = {"web": Load(4, cpus=0.3), "batch": Load(cpus=4, job_s=0.3)}
+    host = KernelLike(Dra, 8, loads, delay_s=delay_s).run(20)
+    loads["web"].cpus = 12
+    granted = [host.run(0.1).cpus("web") for _ in range(20)]
+    assert granted == sorted(granted)
+    assert granted[-1] == 7

@@ -26,7 +26,9 @@ class Load(Struct):
 
 
 class KernelLike:
-    def __init__(self, policy, cpus, loads, *, seed=0, dry_run=False, transfer_cost=0.1, **setup):
+    def __init__(
+        self, policy, cpus, loads, *, seed=0, dry_run=False, transfer_cost=0.1, delay_s=0.0, **setup
+    ):
         pools = len(loads)
         self.policy = policy(Setup(tuple(loads), cpus, 0, **setup))
         self.loads, self.dry_run = loads, dry_run
@@ -35,6 +37,7 @@ class KernelLike:
         self.looks = self.moves = 0
         self._terms = np.full(pools, 1), np.full(pools, cpus), np.full(pools, transfer_cost)
         self._live = [cpus] * pools if dry_run else self.held.tolist()
+        self._delay_s, self._lands_s = delay_s, 0.0
         self._arrivals, self._noise = np.random.default_rng(seed).spawn(2)
         self._jobs = [[] for _ in loads]
         self._unbooked_s, self._stalled_s = [0.0] * pools, [0.0] * pools
@@ -54,7 +57,7 @@ class KernelLike:
             self.time_s += TICK_S
             for row, load in enumerate(self.loads.values()):
                 self._serve(row, load)
-            if not self.dry_run:
+            if not self.dry_run and self.time_s >= self._lands_s:
                 self._live = self.held.tolist()
             woken = self._wakes and max(self._stalled_s) > 0.05 and self.time_s >= self._armed_s
             if woken:
@@ -101,8 +104,10 @@ class KernelLike:
             self.time_s, self.time_s, elapsed_s, woken, np.full(pools, True), weights, market
         )
         decision = self.policy.decide(seen)
-        if decision.cpu is not None:
+        # As in the loop, nothing is written while an earlier move is under way.
+        if decision.cpu is not None and self.time_s >= self._lands_s:
             moved = np.abs(decision.cpu.counts - self.held)
+            self._lands_s = self.time_s + self._delay_s * moved.any()
             self.cost += moved @ market.transfer_cost
             self.moves += moved.sum() / 2
             self.held = decision.cpu.counts

@@ -14,7 +14,7 @@ from dra_daemon.arrays import Counts, Floats
 from dra_daemon.policies.dra import cpu_model
 from dra_daemon.policies.dra.cpu_curves import LEVELS, Curves
 from dra_daemon.policies.dra.cpu_demand import PRIOR_JOB_S, Demand, Step
-from dra_daemon.policies.dra.cpu_limits import EXACT, STEP_S
+from dra_daemon.policies.dra.cpu_detectors import EXACT, STEP_S
 from dra_daemon.policies.dra.cpu_peaks import Peaks
 from dra_daemon.policies.dra.cpu_prices import Prices, Pricing
 from dra_daemon.policies.dra.cpu_queues import Queues, Reading

@@ -8,8 +8,8 @@ import numpy as np
 from msgspec import Struct
 
 from dra_daemon.arrays import Counts, Flags, Floats
+from dra_daemon.policies.dra.cpu_detectors import EXACT, STEP_S
 from dra_daemon.policies.dra.cpu_jobs import FirstQueues
-from dra_daemon.policies.dra.cpu_limits import EXACT, STEP_S
 from dra_daemon.policies.dra.cpu_queues import Reading
 from dra_daemon.policies.fuzzy import triangles
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dra_daemon.arrays import Counts
-from dra_daemon.policies.dra.cpu_limits import EXACT
+from dra_daemon.policies.dra.cpu_detectors import EXACT
 from dra_daemon.policies.dra.cpu_queues import Reading
 from dra_daemon.policies.interface import Market
 

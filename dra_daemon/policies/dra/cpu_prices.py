@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from dra_daemon.arrays import Flags, Floats
 from dra_daemon.policies.dra.cpu_demand import Demand, scale
-from dra_daemon.policies.dra.cpu_limits import STEP_S
+from dra_daemon.policies.dra.cpu_detectors import STEP_S
 from dra_daemon.policies.dra.cpu_queues import Reading
 from dra_daemon.policies.interface import Market
 

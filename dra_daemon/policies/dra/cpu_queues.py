@@ -1,16 +1,21 @@
 """From what a kernel shows to the queues that more CPUs would shorten."""
 
+from collections import deque
+from functools import reduce
+
 import numpy as np
 from msgspec import Struct
 
 from dra_daemon.arrays import Flags, Floats
-from dra_daemon.policies.dra.cpu_limits import EXACT, STEP_S, Ceilings, FullPools, SteadyTasks
+from dra_daemon.policies.dra.cpu_detectors import EXACT, STEP_S, Ceilings, FullPools, SteadyTasks
 from dra_daemon.policies.interface import Observation
 
 _NOTICEABLE_TASKS = 0.1
 _BACKGROUND_MEMORY_S = 5.0
 _LASTING_QUEUE_S = 1.0
 _OVERLOAD_AFTER_S = 10.0
+_SETTLING_S = 0.55
+"""On a loaded host, a move takes up to this long to be written and for threads to spread."""
 
 
 class Reading(Struct, frozen=True):
@@ -40,6 +45,7 @@ class Queues:
         self.ceilings = Ceilings(pools)
         self._full, self._steady = FullPools(pools), SteadyTasks(pools)
         self._held = np.full(pools, np.inf)
+        self._recent_room: deque[tuple[float, Floats]] = deque()
         self._queue, self._queued_s = np.zeros(pools), np.zeros(pools)
         self._background = np.zeros(pools)
         self._most_tasks, self._unconfined_use = np.zeros(pools), np.zeros(pools)
@@ -51,7 +57,8 @@ class Queues:
         # CPUs given at the last look may have arrived only now.
         room = np.minimum(held, self._held)
         # Kernels show some waiting at any load. It counts from 70% busy, and fully from 90%.
-        fullness = np.minimum(np.maximum(busy / (0.2 * room + EXACT) - 3.5, 0.0), 1.0)
+        settled = self._settled(seen.time_s, room)
+        fullness = np.minimum(np.maximum(busy / (0.2 * settled + EXACT) - 3.5, 0.0), 1.0)
         queue = waiting * fullness
         pressed, unexplained = queue > _NOTICEABLE_TASKS, waiting - queue
         span_s = np.array([elapsed_s] * len(held))
@@ -114,6 +121,14 @@ class Queues:
         return Reading(
             span_s, busy, queue, change, hiding, stuck, steady.standing, steady.for_s, pressed
         )
+
+    def _settled(self, time_s: float, room: Floats) -> Floats:
+        """The CPUs that each pool has had for so long that its threads must be on them."""
+        recent = self._recent_room
+        while recent and recent[0][0] < time_s - _SETTLING_S:
+            recent.popleft()
+        recent.append((time_s, room))
+        return reduce(np.minimum, [earlier for _, earlier in recent])
 
     def _find_hidden(
         self, time_s: float, tasks: Floats, queued: Flags, full: Flags, held: Floats

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from dra_daemon.policies.dra.cpu_limits import STEP_S
+from dra_daemon.policies.dra.cpu_detectors import STEP_S
 
 _MEAN_MEMORY_S, _TOP_MEMORY_S = 100.0, 200.0
 _OPENING_S = 1.5
