@@ -1,6 +1,6 @@
 """Policies on a real kernel: three slices in the QEMU guest serve jobs under shifting load.
 
-Needs root and about six minutes. The simulator's figure for the same jobs is printed beside each.
+Needs root and about six minutes. The simulator's figures for the same jobs are printed beside each.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import json
 import subprocess
 import tempfile
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 
@@ -25,6 +26,15 @@ JOB_S = {"web": 0.1, "db": 0.15, "batch": 0.3}
 QUIET_CPUS, BUSY_CPUS, TURN_S = 0.5, 3.5, 6.0
 WARMUP_S, DURATION_S = 18.0, 54.0
 POLICIES = ("static", "reactive", "layered-0.8", "layered-0.5", "dra", "shared")
+COLUMNS = (
+    "Policy",
+    "Mean response, ms",
+    "p99, ms",
+    "Move delay, ms",
+    "Weighted waiting",
+    "Simulated, whole jobs",
+    "Simulated, fluid",
+)
 
 
 def arrivals(seed):
@@ -52,25 +62,62 @@ def best_fixed_split(times):
     return dict(zip(WEIGHTS, best, strict=True))
 
 
-def scenario(times, folder):
+def scenario(times, folder, job_s=JOB_S, other_busy=None, **simulation):
+    """`other_busy` is by time, for a host where dra and the system compete for CPUs."""
     edges = np.arange(round(DURATION_S * 10) + 2) / 10
     rows = [
-        f"{time_s},{name},{count * JOB_S[name] * 10}"
+        f"{time_s},{name},{count * job_s[name] * 10}"
         for name in WEIGHTS
         for time_s, count in zip(edges, np.histogram(times[name], edges)[0], strict=False)
     ]
-    (folder / "jobs.csv").write_text("\n".join(["time,pool,cpu", *rows]))
     pools = {
-        name: {"weight": weight, "workload": {"job": f"{JOB_S[name]}s", "threads": THREADS}}
+        name: {"weight": weight, "workload": {"job": f"{job_s[name]}s", "threads": THREADS}}
         for name, weight in WEIGHTS.items()
     }
-    simulation = {"cpus": CPUS + 1, "trace": "jobs.csv", "warmup": f"{WARMUP_S}s"}
+    if other_busy:
+        rows += [f"{time_s},other,{busy}" for time_s, busy in other_busy.items()]
+        pools["other"] = {"workload": {"job": "10ms", "threads": 4}}
+    (folder / "jobs.csv").write_text("\n".join(["time,pool,cpu", *rows]))
+    simulation |= {"cpus": CPUS + 1, "trace": "jobs.csv", "warmup": f"{WARMUP_S}s"}
     (folder / "jobs.yaml").write_text(json.dumps({"simulation": simulation, "pools": pools}))
     return file_scenario(folder / "jobs.yaml")
 
 
+def move_delay_s(looks):
+    """The mean time from deciding a move to the first look that finds it made."""
+    delays_s, decided = [], None
+    for look in looks:
+        if decided and look["live"] == decided["intended"]:
+            delays_s.append(look["time_s"] - decided["time_s"])
+            decided = None
+        if not decided and look["live"] != look["intended"] and look["time_s"] > 0:
+            decided = look
+    return fmean(delays_s or [0.0])
+
+
+def as_measured(times, looks, folder):
+    """Whole jobs, with the move delay, CPU time per job and other load that the guest showed."""
+    since_start = [look for look in looks if look["time_s"] > 0]
+    job_s = {
+        name: sum(look["busy"][name] * look["elapsed_s"] for look in since_start) / len(arrivals_s)
+        for name, arrivals_s in times.items()
+    }
+    other_busy = {
+        round(max(look["time_s"] - look["elapsed_s"], 0), 1): look["busy"]["other"]
+        for look in since_start
+        if look["time_s"] < DURATION_S
+    }
+    delay = f"{move_delay_s(looks):.3f}s"
+    return scenario(times, folder, job_s, other_busy, whole_jobs=True, move_delay=delay)
+
+
+def simulated_waiting(simulated, policy):
+    by_pool = run(simulated, policy).waiting_by_pool
+    return sum(weight * by_pool[name] for name, weight in WEIGHTS.items())
+
+
 def in_guest(times, policies, folder):
-    """By policy and pool, each job's response time."""
+    """By policy: each pool's response times, and what the loop saw."""
     plan = {
         "policies": policies,
         "weights": WEIGHTS,
@@ -87,27 +134,35 @@ def in_guest(times, policies, folder):
     return json.loads(next(folder.glob("*/responses.json")).read_text())
 
 
+def show_row(policy, times, measured, folder):
+    """Returns the weighted waiting."""
+    scored = {n: np.array(measured["responses"][n])[np.array(times[n]) >= WARMUP_S] for n in times}
+    waited_s = sum(WEIGHTS[name] * (scored[name] - JOB_S[name]).sum() for name in WEIGHTS)
+    waiting, all_ms = waited_s / (DURATION_S - WARMUP_S), np.concatenate([*scored.values()]) * 1000
+    looks = measured["looks"]
+    cells = [
+        f"`{policy}`",
+        f"{all_ms.mean():.0f}",
+        f"{np.quantile(all_ms, 0.99):.0f}",
+        f"{delay_s * 1000:.0f}" if (delay_s := move_delay_s(looks)) else "",
+        f"{waiting:.1f}",
+        f"{simulated_waiting(as_measured(times, looks, folder), policy):.1f}" if looks else "",
+        f"{simulated_waiting(scenario(times, folder), policy):.1f}",
+    ]
+    print(f"| {' | '.join(cells)} |")
+    return waiting
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=1, help="0 is the one used in development")
     parser.add_argument("--policy", action="append", choices=POLICIES)
     arguments = parser.parse_args()
-    times, waiting = arrivals(arguments.seed), {}
-    with tempfile.TemporaryDirectory() as folder:
-        simulated = scenario(times, Path(folder))
-        responses = in_guest(times, arguments.policy or POLICIES, Path(folder))
-
-    print("| Policy | Mean response, ms | p99, ms | Weighted waiting | In the simulator |")
-    print("|---|--:|--:|--:|--:|")
-    for policy, by_pool in responses.items():
-        scored = {n: np.array(by_pool[n])[np.array(times[n]) >= WARMUP_S] for n in WEIGHTS}
-        waited_s = sum(WEIGHTS[name] * (scored[name] - JOB_S[name]).sum() for name in WEIGHTS)
-        waiting[policy] = waited_s / (DURATION_S - WARMUP_S)
-        all_ms = np.concatenate(list(scored.values())) * 1000
-        print(
-            f"| `{policy}` | {all_ms.mean():.0f} | {np.quantile(all_ms, 0.99):.0f} "
-            f"| {waiting[policy]:.1f} | {run(simulated, policy).weighted_waiting:.1f} |"
-        )
+    times = arrivals(arguments.seed)
+    with tempfile.TemporaryDirectory() as name:
+        results = in_guest(times, arguments.policy or POLICIES, Path(name))
+        print(f"| {' | '.join(COLUMNS)} |\n|---|{'--:|' * (len(COLUMNS) - 1)}")
+        waiting = {p: show_row(p, times, measured, Path(name)) for p, measured in results.items()}
     if not arguments.policy:
         layered = min(waiting["layered-0.8"], waiting["layered-0.5"])
         for rival, cost, most in (("fixed split", waiting["static"], 0.5), ("layered", layered, 1)):

@@ -39,8 +39,8 @@ def serve(name, next_job, arrivals, job_s, responses):
         responses[job] = time.monotonic() - arrivals[job]
 
 
-def start_workers(plan):
-    start_s, workers, responses = time.monotonic() + LEAD_S, [], {}
+def start_workers(plan, start_s):
+    workers, responses = [], {}
     for name, times in plan["arrivals"].items():
         responses[name] = multiprocessing.RawArray("d", len(times))
         arrivals = [start_s + time_s for time_s in times]
@@ -53,8 +53,8 @@ def start_workers(plan):
     return workers, responses
 
 
-def manage(plan, policy, workers):
-    """Every policy runs in the same loop, on the backend that the service uses."""
+def manage(plan, policy, workers, start_s):
+    """Run a policy in the real loop, on the service's backend, and return its looks."""
     pools = {n: {"unit": f"{n}.slice", "weight": weight} for n, weight in plan["weights"].items()}
     if policy == "static":
         for name, cpus in plan["fixed"].items():
@@ -63,10 +63,20 @@ def manage(plan, policy, workers):
     path.write_text(json.dumps({"pools": pools}))
     config = load(path).config
     backend = open_backend("systemd", config.state_dir)
-    failures = []
+    failures, looks = [], []
 
     def watch(look):
         failures.extend(event.message for event in look.events if event.level == "error")
+        sample = look.sample
+        looks.append(
+            {
+                "time_s": sample.time_s - start_s,
+                "elapsed_s": sample.elapsed_s,
+                "busy": dict(zip(look.pools, sample.cpu_busy.tolist(), strict=True)),
+                "live": [*map(sorted, sample.holdings.cpus)],
+                "intended": [*map(sorted, look.allocation.cpus)],
+            }
+        )
 
     loop = Loop(backend, config, policy=rules()[policy].factory, observers=[watch])
     threading.Thread(target=lambda: (join(workers), loop.stop())).start()
@@ -74,6 +84,7 @@ def manage(plan, policy, workers):
     backend.restore()
     backend.close()
     assert not failures, failures
+    return looks
 
 
 def join(workers):
@@ -94,12 +105,13 @@ def main(plan_path, output_path):
             for name, weight in plan["weights"].items():
                 settings = "AllowedCPUs=1-7", f"CPUWeight={100 * weight}"
                 systemctl("set-property", "--runtime", f"{name}.slice", *settings)
-        workers, responses = start_workers(plan)
-        if policy != "shared":
-            manage(plan, policy, workers)
+        start_s = time.monotonic() + LEAD_S
+        workers, responses = start_workers(plan, start_s)
+        looks = [] if policy == "shared" else manage(plan, policy, workers, start_s)
         join(workers)
         assert all(worker.exitcode == 0 for worker in workers)
-        results[policy] = {name: list(times) for name, times in responses.items()}
+        responses = {name: list(times) for name, times in responses.items()}
+        results[policy] = {"responses": responses, "looks": looks}
     Path(output_path).write_text(json.dumps(results))
 
 

@@ -19,12 +19,12 @@ PROJECT = Path(__file__).parent.parent
 GUEST_PARTS = ("calm", "step", "moving")
 HOST_PARTS = {
     "look": "speed_look:looks",
-    "commands": "service:commands",
-    "week": "service:week",
-    "paper": "simulator:paper",
-    "replay": "service:replay",
-    "tight": "simulator:tight",
-    "reading": "simulator:reading",
+    "commands": "speed_service:commands",
+    "week": "speed_service:week",
+    "paper": "speed_simulator:paper",
+    "replay": "speed_service:replay",
+    "tight": "speed_simulator:tight",
+    "reading": "speed_simulator:reading",
 }
 
 

@@ -12,9 +12,17 @@ import numpy as np
 import psutil
 from speed_look import generate
 from speed_rows import amount, show
+from speed_simulator import (
+    DAY_S,
+    DRA,
+    POOLS,
+    day_of_demand,
+    seconds_to_run,
+    write_scenario,
+    write_trace,
+)
 
 from dra_daemon.units import MIB
-from simulator import DAY_S, DRA, POOLS, day_of_demand, seconds_to_run, write_scenario, write_trace
 
 IMPORTS = "import click, msgspec, numpy, yaml; print(flush=True); input()"
 
