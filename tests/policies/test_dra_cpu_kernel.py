@@ -110,3 +110,14 @@ def test_cpus_that_land_late_are_not_taken_back_from_a_waiting_pool(delay_s):
     granted = [host.run(0.1).cpus("web") for _ in range(20)]
     assert granted == sorted(granted)
     assert granted[-1] == 7
+
+
+def test_one_thread_too_many_is_answered_wherever_in_the_interval_it_starts():
+    loads = {f"p{row}": Load() for row in range(10)}
+    host = KernelLike(Dra, 12, loads).run(5)
+    for row in range(2, 10):
+        host.run(3.3 + row / 10)
+        pool = f"p{row}"
+        loads[pool].threads = threads = host.cpus(pool) + 1
+        assert host.run(0.36).cpus(pool) >= threads
+        loads[pool].threads = 0

@@ -99,6 +99,9 @@ class CpuTrader:
 
         if burst_is_due or proposal.counts is not cpu.held or self._could_help(cpu, now):
             self._alert_until_s = time_s + _ALERT_S
+        elif seen.woken and self._queues.may_be_starting(seen, now):
+            # The trigger now rests for half a second, so it cannot confirm this.
+            self._alert_until_s = time_s + STEP_S
         self._last = seen, now, priced
         self._plan_next_look(time_s)
         return proposal

@@ -11,6 +11,7 @@ from dra_daemon.policies.dra.cpu_detectors import EXACT, STEP_S, Ceilings, FullP
 from dra_daemon.policies.interface import Observation
 
 _NOTICEABLE_TASKS = 0.1
+_BRIEF_WAIT_S = 0.01
 _BACKGROUND_MEMORY_S = 5.0
 _LASTING_QUEUE_S = 1.0
 _OVERLOAD_AFTER_S = 10.0
@@ -121,6 +122,11 @@ class Queues:
         return Reading(
             span_s, busy, queue, change, hiding, stuck, steady.standing, steady.for_s, pressed
         )
+
+    def may_be_starting(self, seen: Observation, now: Reading) -> bool:
+        """Whether some pool has waited, though too briefly yet for that to pass as a queue."""
+        waited_s = (seen.cpu.waiting - now.queue - self._background) * seen.elapsed_s
+        return bool(np.count_nonzero((waited_s > _BRIEF_WAIT_S) & np.isinf(self.ceilings.use)))
 
     def _settled(self, time_s: float, room: Floats) -> Floats:
         """The CPUs that each pool has had for so long that its threads must be on them."""
