@@ -40,7 +40,8 @@ def test_nothing_is_learned_with_learning_off():
 @pytest.mark.parametrize(
     "damage",
     [
-        {"version": 2},
+        {"version": 3},
+        {"forecast": [[1.0, 2.0]]},
         {"job_s": 0},
         {"job_s": "long"},
         {"noise": math.nan},
@@ -88,3 +89,12 @@ def test_any_measurements_give_a_valid_answer_and_a_model_that_loads(seed):
     stored = json.dumps(policy.export_models(), allow_nan=False)
     assert len(stored) < 4 * 8000
     Dra(setup).import_models(json.loads(stored))
+
+
+def test_a_version_1_model_opens_whole(models):
+    stored = {**models["web"]["cpu"], "version": 1}
+    del stored["forecast"]
+    policy = host().policy
+    policy.import_models({"web": {"cpu": stored}})
+    opened = policy.export_models()["web"]["cpu"]
+    assert opened == stored | {"version": 2, "forecast": [[0, 0, 0], [0, 0, 0]]}

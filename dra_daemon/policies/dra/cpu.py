@@ -38,7 +38,7 @@ _SETTLED_S = 10.0
 _UNCHANGED_TASKS = 0.2
 _REVALUE_AFTER_S = 30.0
 _LESSON_LOOKS, _LESSON_S = 30, 60.0
-_GOING_RATE_MEMORY_S = 2.5
+_GOING_RATE_MEMORY_S = 0.25
 _NEEDED_FROM = 0.5
 """A unit counts as needed once half of it would be used."""
 
@@ -83,11 +83,14 @@ class CpuTrader:
         if self._setup.learning and self._last:
             self._learn(time_s, max(time_s - self._last[0].time_s, 1e-3), step)
         burst_is_due = time_s >= self._first_beat_s
-        level = self._anticipate(time_s) if burst_is_due else demand.level
-        self._curves.fire(level)
-        priced = self._current_pricing(seen, now).prices(cpu, now, demand, level, self._going_rate)
+        level = demand.level + demand.forecast.shift
+        if burst_is_due:
+            self._anticipate(time_s, level)
+        pricing = self._current_pricing(seen, now)
+        self._curves.fire(level, pricing.spread_ratio)
+        priced = pricing.prices(cpu, now, demand, level, self._going_rate)
         cover = self._peaks.follow(time_s, now, cpu)
-        proposal = self._trade(priced, cpu, now, seen.elapsed_s, cover)
+        proposal = self._trade(priced, cpu, seen.elapsed_s, cover)
         if self._setup.learning and proposal.counts is cpu.held:
             counts = self._ties.trial(cpu, now, priced.per_s, demand.job_evidence)
             proposal = Proposal(counts, proposal.gain, proposal.loss)
@@ -158,7 +161,7 @@ class CpuTrader:
         return priced.per_s[:, None] * chances
 
     def _trade(
-        self, priced: Prices, cpu: Market, now: Reading, elapsed_s: float, cover: Counts | None
+        self, priced: Prices, cpu: Market, elapsed_s: float, cover: Counts | None
     ) -> Proposal:
         reach, most_saved = 8, priced.most_saved[:, None]
         while True:
@@ -180,9 +183,6 @@ class CpuTrader:
         ask = min(loss[cpu.held > cpu.minimum].tolist(), default=0.0)
         margin = 0.54 * bid + 0.36 * ask
         self._going_rate += (margin - self._going_rate) * min(elapsed_s / _GOING_RATE_MEMORY_S, 1)
-        if margin < self._going_rate and np.count_nonzero(now.standing):
-            # The backlog that drove the rate up has turned out not to be one.
-            self._going_rate = margin
         return Proposal(cpu.held + change if moved else cpu.held, gain, loss)
 
     def _learn(self, time_s: float, since_s: float, step: Step) -> None:
@@ -197,7 +197,7 @@ class CpuTrader:
         # A look stands for all the time since the last, but a burst only for its own step.
         gaps = np.minimum(gaps_s, _REVALUE_AFTER_S)[:, None]
         weights = np.where(steps.span_s > 1.5 * STEP_S, gaps, steps.span_s) / STEP_S
-        self._curves.learn(steps.expected, steps.deviation, weights * ~steps.misleading)
+        self._curves.learn(*steps.missed_by(), weights * ~steps.misleading)
         arrivals = (steps.expected + steps.surprise).T.tolist()
         for rhythm, its_levels, its_arrivals in zip(
             self._rhythms, np.array(levels).T.tolist(), arrivals, strict=True
@@ -205,16 +205,14 @@ class CpuTrader:
             rhythm.follow(zip(times_s, gaps_s, its_levels, its_arrivals, strict=True))
         self._find_first_beat()
 
-    def _anticipate(self, time_s: float) -> Floats:
-        """Each pool's level, raised where a burst is due within the next step."""
-        level = self._demand.level.copy()
+    def _anticipate(self, time_s: float, level: Floats) -> None:
+        """Raise the level of each pool whose burst is due within the next step."""
         for row, rhythm in enumerate(self._rhythms):
-            if rhythm.beat and time_s > rhythm.beat.latest_s + STEP_S / 2:
+            if rhythm.beat and time_s > rhythm.beat.latest_s + 1.5 * STEP_S:
                 rhythm.beat = None
             elif rhythm.beat and time_s >= rhythm.beat.earliest_s - 1.5 * STEP_S:
-                level[row] = max(level[row], rhythm.height)
+                level[row] = max(level[row], 0.85 * rhythm.height)
         self._find_first_beat()
-        return level
 
     def _find_first_beat(self) -> None:
         beats_s = [rhythm.beat.earliest_s for rhythm in self._rhythms if rhythm.beat]

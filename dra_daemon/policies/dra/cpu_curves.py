@@ -15,7 +15,7 @@ LEVELS = tuple(2**power - 1 for power in range(9))
 POINTS = 64
 MEMORY_STEPS = 1300.0
 """Each rule forgets only while it fires, so a rare state is still known when it returns."""
-_PRIOR_STEPS = 5.0
+_PRIOR_STEPS = 10.0
 _HALF_LEARNED_STEPS = 100.0
 """It takes about this many to see a tail."""
 _MIDDLE = (POINTS - 1) / 2
@@ -31,7 +31,7 @@ def _prior() -> Floats:
     """About the spread of random arrivals of 50 ms jobs, with an occasional far larger burst."""
     squashed = (np.arange(POINTS) - _MIDDLE) / (_MIDDLE + 0.001)
     deviation = 2 * squashed / (1 - np.abs(squashed))
-    usual = (1 - np.tanh(0.85 * deviation / 0.7)) / 2
+    usual = (1 - np.tanh(0.85 * deviation / 0.65)) / 2
     burst = 1 / (1 + (np.maximum(deviation, 0) / 3) ** 2)
     prior: Floats = 0.988 * usual + 0.012 * burst
     return prior
@@ -50,11 +50,11 @@ class Curves:
         self._rules = np.tile(_prior(), (pools, len(LEVELS), 1))
         self._points = np.arange(pools * POINTS, dtype=np.float64)
         self._middles = self._points[::POINTS, None] + _MIDDLE
-        self.fire(np.zeros(pools))
+        self.fire(np.zeros(pools), np.ones(pools))
 
-    def fire(self, level: Floats) -> None:
-        """Blend each pool's rules for this level of demand."""
-        self.fired, self._scale = _fire(level), scale(level)[:, None]
+    def fire(self, level: Floats, spread_ratio: Floats) -> None:
+        """Blend each pool's rules for this level of demand, narrowed by the ratio."""
+        self.fired, self._scale = _fire(level), (scale(level) * spread_ratio)[:, None]
         self._blend = (self.fired[:, None, :] @ self._rules).ravel()
 
     def chance(self, margins: Floats) -> Floats:
@@ -76,7 +76,7 @@ class Curves:
 
     def learn(self, levels: Floats, deviations: Floats, weights: Floats) -> None:
         """Each argument has a row for every look, and a column for every pool."""
-        fired = _fire(np.maximum(levels, 0.0)) * weights[:, :, None]
+        fired = _fire(levels) * weights[:, :, None]
         looks, pools, rules = fired.nonzero()
         point = _MIDDLE + _position(deviations[looks, pools])
         below = point.astype(np.int64)

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from dra_daemon.arrays import Counts, Flags, Floats
 from dra_daemon.policies.dra.cpu_detectors import EXACT, STEP_S
+from dra_daemon.policies.dra.cpu_forecast import Forecast
 from dra_daemon.policies.dra.cpu_jobs import FirstQueues
 from dra_daemon.policies.dra.cpu_queues import Reading
 from dra_daemon.policies.fuzzy import triangles
@@ -21,7 +22,7 @@ LEAST_NOISE = 0.04
 _PRIOR_NOISE = 0.85
 _NOISE_MEMORY_LOOKS = 80
 
-_EAGER_LOOKS = 100.0
+_EAGER_LOOKS = 600.0
 _FITTED_JOB_EVIDENCE = 5.0
 
 # One rule for each size of surprise, from far below to far above, says what share of it lasts.
@@ -46,6 +47,15 @@ class Step(Struct, frozen=True):
     guessed: Flags
     misleading: Flags
     """Unmeasured, or not made of jobs."""
+    gaps: Floats
+    shift: Floats
+    """Both are the forecast's, from before this look."""
+
+    def missed_by(self) -> tuple[Floats, Floats]:
+        """The forecast, and its error in the units of `deviation`."""
+        forecast = np.maximum(self.expected + self.shift, 0.0)
+        error = (self.expected + self.surprise - forecast) * np.sqrt(self.span_s / STEP_S)
+        return forecast, error / scale(forecast)
 
 
 def scale(level: Floats) -> Floats:
@@ -57,6 +67,7 @@ class Demand:
     def __init__(self, pools: int, units: int, learning: bool) -> None:
         self.level = np.zeros(pools)
         """The CPUs' worth of work expected to arrive."""
+        self.forecast = Forecast(pools)
         self.backlog_s = np.zeros(pools)
         self.hidden_s = np.zeros(pools)
         """How long part of the backlog has been out of sight."""
@@ -143,9 +154,9 @@ class Demand:
         self._use = level - self.job_s * self._growth
         self.level = np.maximum(level, 0.0)
         self._spread = scale(self.level)
-        return Step(
-            expected, surprise, deviation, size, now.span_s, guessed, unknown | now.standing
-        )
+        misleading, foreseen = unknown | now.standing, (self.forecast.gaps, self.forecast.shift)
+        self.forecast.follow(self.level, elapsed_s)
+        return Step(expected, surprise, deviation, size, now.span_s, guessed, misleading, *foreseen)
 
     def _wants_job_evidence(self, now: Reading) -> bool:
         """Past a pool's first queues, one look in five is enough to follow its job length."""
@@ -220,6 +231,10 @@ class Demand:
         earlier = min(max(self._looks - len(known), 0) + 3, _NOISE_MEMORY_LOOKS)
         noise = self.noise
         self.noise = np.maximum((noise * earlier + sizes.sum(0)) / (earlier + count), LEAST_NOISE)
+        quick = known & ~steps.misleading & (steps.span_s < 1.5 * STEP_S)
+        self.forecast.learn(
+            steps.gaps, steps.surprise, noise * scale(steps.expected.clip(0)), quick
+        )
         if len(known) < 3:
             return
         arrivals = steps.expected + steps.surprise

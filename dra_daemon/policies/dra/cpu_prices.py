@@ -13,12 +13,13 @@ from dra_daemon.policies.dra.cpu_detectors import STEP_S
 from dra_daemon.policies.dra.cpu_queues import Reading
 from dra_daemon.policies.interface import Market
 
-_LONGEST_DRAIN_S = 3.0
-_LEAST_SLACK = 0.15
+_LONGEST_DRAIN_S = 2.5
+_LEAST_SLACK = 0.1
 """Of the host. Backlogs are priced as if an overload will ease at least this far."""
-_CONGESTION = 3.0
-"""Random arrivals make backlogs last about this many times longer than steady ones would."""
-_HIDDEN_GROWTH = 0.05
+_AGE_RATIO, _LONGEST_AGE_S = 0.12, 20.0
+"""Random arrivals make backlogs outlast the slack's promise, by about this share of their age."""
+_CONGESTION = 1.1
+_HIDDEN_GROWTH = 0.04
 """Of the host. A queue that stays out of sight is presumed to be growing."""
 
 
@@ -44,12 +45,14 @@ class Pricing:
         self._weights, self._transfer_cost = weights, transfer_cost + 1e-12
         self._urgency = urgency = weights / job_s + 1e-9
         # Draining faster takes more moves, and slower more waiting. The two balance at this time.
-        drain_s = np.sqrt(9.0 * transfer_cost / urgency)
+        drain_s = np.sqrt(10.0 * transfer_cost / urgency)
         # Work left over waits out this step, and then costs the moves that clear it.
-        clearing = np.minimum(2.8 * urgency * drain_s, (3.6 / STEP_S) * transfer_cost)
-        self._shortage = urgency * (2.0 * STEP_S) + clearing
+        clearing = np.minimum(2.6 * urgency * drain_s, (5.5 / STEP_S) * transfer_cost)
+        self._shortage = urgency * (1.7 * STEP_S) + clearing
         self._drain_s = np.minimum(np.maximum(drain_s, STEP_S), _LONGEST_DRAIN_S)
-        self._horizon_s, self._most_saved = self._drain_s + 1.3, 0.85 * self._transfer_cost
+        self._horizon_s, self._most_saved = self._drain_s + 0.9, 0.7 * self._transfer_cost
+        self.spread_ratio = (STEP_S / self._drain_s) ** 0.35
+        """A pool that drains over many steps feels only the spread of their mean."""
         self._order = (-urgency).argsort(kind="stable")
         self._rank_from_last = self._order[::-1].argsort()
         self._above_next = _CONGESTION * urgency[self._order]
@@ -67,6 +70,7 @@ class Pricing:
         if any_hiding := np.count_nonzero(now.hiding):
             need += 2.0 * demand.hidden_s * scale(level)
             backlog_s = backlog_s + demand.hidden_s * (_HIDDEN_GROWTH * units)
+        lingers_s = _AGE_RATIO * np.minimum(now.waited_s, _LONGEST_AGE_S)
         certain = now.standing if np.count_nonzero(now.standing) else None
         if certain is not None:
             # Each CPU ends the wait of one thread, and will for about as long again as it has.
@@ -75,23 +79,27 @@ class Pricing:
             need = np.where(now.standing, np.rint(now.busy + now.queue * (now.queue > 0.3)), need)
             horizon_s = np.where(now.standing, now.steady_s, horizon_s)
             most_saved = np.where(now.standing, 3.0 * self._transfer_cost, most_saved)
-            backlog_s, load = backlog_s * ~now.standing, load * ~now.standing
+            jobs = ~now.standing
+            backlog_s, load, lingers_s = backlog_s * jobs, load * jobs, lingers_s * jobs
         if np.count_nonzero(backlog_s):
             at_maximum = cpu.held >= cpu.maximum
             if np.count_nonzero(at_maximum):
                 # CPUs that others save cannot reach this backlog, so it raises only its own price.
-                own = self._urgency * backlog_s * (_CONGESTION / (_LEAST_SLACK * units))
-                per_s, backlog_s = per_s + own * at_maximum, backlog_s * ~at_maximum
-            per_s = per_s + self._congestion(backlog_s, load, units)
+                clear_in_s = backlog_s / (_LEAST_SLACK * units) + lingers_s
+                per_s = per_s + _CONGESTION * self._urgency * clear_in_s * at_maximum
+                backlog_s, lingers_s = backlog_s * ~at_maximum, lingers_s * ~at_maximum
+            per_s = per_s + self._congestion(backlog_s, lingers_s, load, units)
         # Work put off must be done later, on a CPU that then costs the going rate.
-        return Prices(per_s + 0.48 * going_rate, need, horizon_s, most_saved, certain)
+        return Prices(per_s + 0.5 * going_rate, need, horizon_s, most_saved, certain)
 
-    def _congestion(self, backlog_s: Floats, load: Floats, units: float) -> Floats:
+    def _congestion(
+        self, backlog_s: Floats, lingers_s: Floats, load: Floats, units: float
+    ) -> Floats:
         """What a second more of each pool's work costs, if backlogs drain in order of urgency.
 
         It waits at its own urgency until its pool is clear, then delays each less urgent pool.
         So a starved pool's price rises until it outbids spare CPUs, but never more urgent work.
         """
         slack = np.maximum(units - np.add.accumulate(load[self._order]), _LEAST_SLACK * units)
-        clear_in_s = np.add.accumulate(backlog_s[self._order]) / slack
+        clear_in_s = np.add.accumulate(backlog_s[self._order]) / slack + lingers_s[self._order]
         return np.add.accumulate((self._above_next * clear_in_s)[::-1])[self._rank_from_last]

@@ -35,6 +35,8 @@ class Reading(Struct, frozen=True):
     """The tasks neither multiply nor finish: CPU-bound threads, not jobs."""
     steady_s: Floats
     """How long there have been about as many."""
+    waited_s: Floats
+    """How long it has had a queue, seen or suspected, without a break."""
     pressed: Flags
     """Worth another look soon."""
 
@@ -47,7 +49,7 @@ class Queues:
         self._full, self._steady = FullPools(pools), SteadyTasks(pools)
         self._held = np.full(pools, np.inf)
         self._recent_room: deque[tuple[float, Floats]] = deque()
-        self._queue, self._queued_s = np.zeros(pools), np.zeros(pools)
+        self._queue, self._queued_s, self._waited_s = np.zeros((3, pools))
         self._background = np.zeros(pools)
         self._most_tasks, self._unconfined_use = np.zeros(pools), np.zeros(pools)
         self._balanced = np.zeros(pools, dtype=np.bool_)
@@ -119,8 +121,11 @@ class Queues:
             self._stuck, self._unexamined_s = lasting & full, 0.0
         self.tasks, self._queue, self._held = tasks, queue, held
         stuck, pressed = self._stuck & full, pressed | hiding
+        waits = (queue > _NOTICEABLE_TASKS) | hiding
+        self._waited_s = (self._waited_s + span_s) * waits
+        threads = steady.standing, steady.for_s
         return Reading(
-            span_s, busy, queue, change, hiding, stuck, steady.standing, steady.for_s, pressed
+            span_s, busy, queue, change, hiding, stuck, *threads, self._waited_s, pressed
         )
 
     def may_be_starting(self, seen: Observation, now: Reading) -> bool:

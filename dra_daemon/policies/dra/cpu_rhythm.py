@@ -44,7 +44,7 @@ class Rhythm:
             recent += 0.25 * (lasting - recent)
             top = max(recent, top + (mean - top) * span_s / (_TOP_MEMORY_S + span_s))
             if not self._bursting:
-                if level > mean + 0.5 and level > mean + 0.4 * (top - mean):
+                if level > mean + 0.5 and level > mean + 0.3 * (top - mean):
                     self._bursting, self._opening = True, [arrivals]
                     self._onsets_s.appendleft(time_s)
                     self.beat = _next_beat(list(self._onsets_s))

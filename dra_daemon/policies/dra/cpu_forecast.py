@@ -1,0 +1,48 @@
+"""Whether demand drifts back to its past means, stays put, or carries on away from them."""
+
+import numpy as np
+
+from dra_daemon.arrays import Flags, Floats
+
+_MEAN_RATES_PER_S = np.array([[1 / 100], [1 / 8]])
+MEANS = len(_MEAN_RATES_PER_S)
+MEMORY_STEPS = 2000.0
+_PRIOR_EVIDENCE = 12.0
+"""That demand stays put."""
+_LARGE_GAP = 4.5
+"""In deviations. Larger gaps count no more than this one, or bursts would decide everything."""
+
+
+class Forecast:
+    def __init__(self, pools: int) -> None:
+        self.sums = np.zeros((pools, MEANS, MEANS + 1))
+        """Of least squares: gaps times gaps, and in the last column gaps times surprises."""
+        self.gaps = np.zeros((MEANS, pools))
+        """From the level to each mean."""
+        self.shift = np.zeros(pools)
+        """From the level to the arrivals expected in the next step."""
+        self._means, self._watched_s = np.zeros((MEANS, pools)), 0.0
+        self._pulls = np.zeros((MEANS, pools))
+
+    def follow(self, level: Floats, elapsed_s: float) -> None:
+        self._watched_s += elapsed_s
+        rates = np.maximum(_MEAN_RATES_PER_S, 1.0 / self._watched_s)
+        gaps = self._means - level
+        self.gaps = gaps - gaps * np.minimum(rates * elapsed_s, 1.0)
+        self._means = self.gaps + level
+        self.shift = np.maximum(np.add.reduce(self._pulls * self.gaps), -level)
+
+    def learn(self, gaps: Floats, surprises: Floats, deviation: Floats, usable: Flags) -> None:
+        """Each has a row for every look: the gaps before it, and the level's error in it."""
+        size = np.sqrt((gaps * gaps).sum(axis=1))
+        weights = usable / (deviation**2 + (size / _LARGE_GAP) ** 2)
+        bound = 4.0 * deviation + size
+        columns = np.concatenate((gaps, surprises.clip(-bound, bound)[:, None]), axis=1)
+        self.sums *= np.exp(-usable.sum(axis=0) / MEMORY_STEPS)[:, None, None]
+        self.sums += np.einsum("tp,tip,tjp->pij", weights, gaps, columns)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Put what was learned or imported to use."""
+        squares = self.sums[:, :, :MEANS] + _PRIOR_EVIDENCE * np.eye(MEANS)
+        self._pulls = np.linalg.solve(squares, self.sums[:, :, MEANS:])[:, :, 0].T.clip(-1.0, 1.0)
