@@ -40,7 +40,7 @@ def test_pools_share_out_a_parent_that_has_only_some_cpus(stage):
     sh("systemctl set-property --runtime tenant.service AllowedCPUs=2-7")
     try:
         backend = stage.open()
-        loop = Loop(backend, stage.config())
+        loop = Loop(backend, stage.config(reserve={"cpus": 0}))  # There are only three cores.
         stage.load("web", 5)
         run_until(loop, lambda: len(stage.cpus("web")) > len(stage.cpus("batch")))
         assert stage.cpus("web").isdisjoint(stage.cpus("batch"))
