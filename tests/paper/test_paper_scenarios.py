@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import yaml
 
-from dra_daemon.policies.dra import Dra
+from dra_daemon.policies.dra import dra
 from dra_daemon.policies.frl import Frl
 from dra_daemon.policies.interface import Setup
 from dra_sim.extensions import bundled_files
@@ -80,7 +80,7 @@ def test_memory_jobs_without_a_block_size_are_refused(shortened):
 
 
 def test_the_slot_estimator_learns_job_length_and_falling_curves_that_survive(shortened):
-    loop, _ = prepare(file_scenario(shortened()), Rule(Dra, "own"))
+    loop, _ = prepare(file_scenario(shortened()), Rule(dra, "own"))
     loop.run()
     models = json.loads(json.dumps(loop.export_models()["dra"]))
     for model in (by_resource["cpu"] for by_resource in models.values()):
@@ -89,7 +89,7 @@ def test_the_slot_estimator_learns_job_length_and_falling_curves_that_survive(sh
         assert 0 <= curves.min() <= curves.max() <= 1 + 1e-9
         assert np.diff(curves).max() < 1e-9
     assert all(value.progress > 0.5 and value.gain <= value.loss for value in loop.explain())
-    successor = Dra(Setup(tuple(models), 64, 8, slots=True))
+    successor = dra(Setup(tuple(models), 64, 8, slots=True))
     successor.import_models(models)
     assert successor.export_models() == models
 

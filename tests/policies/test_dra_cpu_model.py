@@ -6,13 +6,13 @@ import math
 import numpy as np
 import pytest
 
-from dra_daemon.policies.dra import Dra
+from dra_daemon.policies.dra import dra
 from dra_daemon.policies.interface import Market, Observation, Setup
 from support.kernel_like import KernelLike, Load
 
 
 def host(**setup):
-    return KernelLike(Dra, 8, {"web": Load(5, cpus=3), "batch": Load(cpus=3, job_s=0.3)}, **setup)
+    return KernelLike(dra, 8, {"web": Load(5, cpus=3), "batch": Load(cpus=3, job_s=0.3)}, **setup)
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +22,7 @@ def models():
 
 def test_a_model_survives_added_pools_and_another_cpu_count(models):
     loads = {"new": Load(cpus=3), "web": Load(5, cpus=3)}
-    larger = KernelLike(Dra, 64, loads, learning=False)
+    larger = KernelLike(dra, 64, loads, learning=False)
     larger.policy.import_models(models)
     larger.run(5)
     assert larger.valuation("web").progress > 0.3
@@ -64,7 +64,7 @@ def test_a_damaged_model_is_refused_and_changes_nothing(models, damage):
 def test_any_measurements_give_a_valid_answer_and_a_model_that_loads(seed):
     rng = np.random.default_rng(seed)
     setup = Setup(("a", "b", "c", "off"), 12, 0)
-    policy, held, time_s = Dra(setup), np.array([4, 4, 4, 0]), 0.0
+    policy, held, time_s = dra(setup), np.array([4, 4, 4, 0]), 0.0
     minimum, maximum = np.array([0, 1, 2, 0]), np.array([12, 5, 12, 0])
     for look in range(400):
         if look % (1 + 8 * seed) == 0:
@@ -88,7 +88,7 @@ def test_any_measurements_give_a_valid_answer_and_a_model_that_loads(seed):
     assert [valuation.pool for valuation in policy.explain()] == ["a", "b", "c"]
     stored = json.dumps(policy.export_models(), allow_nan=False)
     assert len(stored) < 4 * 8000
-    Dra(setup).import_models(json.loads(stored))
+    dra(setup).import_models(json.loads(stored))
 
 
 def test_a_version_1_model_opens_whole(models):
