@@ -1,5 +1,8 @@
 """The CPU trader under the noise, lateness and odd workloads of a real host."""
 
+import random
+from statistics import fmean
+
 import pytest
 
 from dra_daemon.policies.dra import dra
@@ -121,3 +124,14 @@ def test_one_thread_too_many_is_answered_wherever_in_the_interval_it_starts():
         loads[pool].threads = threads = host.cpus(pool) + 1
         assert host.run(0.36).cpus(pool) >= threads
         loads[pool].threads = 0
+
+
+def test_a_build_with_a_changing_number_of_threads_never_passes_for_an_old_backlog():
+    loads = {"web": Load(10, cpus=3, job_s=0.05), "make": Load()}
+    host, rng = KernelLike(dra, 16, loads), random.Random(0)
+
+    def web_cpus():
+        loads["make"].threads = rng.randrange(14, 30)
+        return host.run(0.5).cpus("web")
+
+    assert fmean([web_cpus() for _ in range(200)][100:]) > 3.75

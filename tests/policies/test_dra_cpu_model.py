@@ -97,4 +97,4 @@ def test_a_version_1_model_opens_whole(models):
     policy = host().policy
     policy.import_models({"web": {"cpu": stored}})
     opened = policy.export_models()["web"]["cpu"]
-    assert opened == stored | {"version": 2, "forecast": [[0, 0, 0], [0, 0, 0]]}
+    assert opened == stored | {"version": 2, "forecast": [[0, 0, 0, 0]] * 3}

@@ -6,7 +6,7 @@ import pytest
 from dra_daemon.policies.dra.cpu_forecast import Forecast
 
 
-def errors(rates, gain=0.05):
+def errors(rates, gain=0.05, settled=True):
     """Mean squared errors of the level and of the forecast, over the second half."""
     arrivals = rates + np.random.default_rng(0).normal(size=len(rates))
     forecast, level, lesson, missed = Forecast(1), rates[:1], [], []
@@ -18,7 +18,8 @@ def errors(rates, gain=0.05):
         if len(lesson) == 30:
             forecast.learn(*map(np.array, zip(*lesson, strict=True)))
             lesson = []
-    return np.square(missed)[len(rates) // 2 :].mean(axis=0)[:, 0]
+    scored = (np.arange(len(rates)) > len(rates) // 2) & settled
+    return np.square(missed)[scored].mean(axis=0)[:, 0]
 
 
 @pytest.mark.parametrize(
@@ -29,6 +30,12 @@ def errors(rates, gain=0.05):
 def test_it_takes_out_jitter_and_lag(rates):
     of_level, of_forecast = errors(rates)
     assert of_forecast < 0.6 * of_level
+
+
+def test_it_remembers_how_high_a_pools_bursts_go():
+    rates = np.where(np.arange(12000) % 170 < 60, 20.0, 2.0)
+    of_level, of_forecast = errors(rates, gain=0.9, settled=np.arange(12000) % 170 % 60 > 2)
+    assert of_forecast < 0.3 * of_level
 
 
 def test_it_leaves_a_level_that_is_already_best_alone():

@@ -4,8 +4,11 @@ import numpy as np
 
 from dra_daemon.arrays import Flags, Floats
 
-_MEAN_RATES_PER_S = np.array([[1 / 100], [1 / 8]])
-MEANS = len(_MEAN_RATES_PER_S)
+_MEMORIES_S = np.array([[100.0], [8.0], [60.0], [60.0]])
+"""Of a long mean, a short one, and the means of the busy and of the quiet spells."""
+_BUSY, _QUIET = 2, 3
+MEANS = 3
+"""Of the last two, only the present spell's counts."""
 MEMORY_STEPS = 2000.0
 _PRIOR_EVIDENCE = 12.0
 """That demand stays put."""
@@ -21,15 +24,22 @@ class Forecast:
         """From the level to each mean."""
         self.shift = np.zeros(pools)
         """From the level to the arrivals expected in the next step."""
-        self._means, self._watched_s = np.zeros((MEANS, pools)), 0.0
+        self._means, self._watched_s = np.zeros((2, len(_MEMORIES_S), pools))
+        self._follows = np.ones_like(self._means)
         self._pulls = np.zeros((MEANS, pools))
 
     def follow(self, level: Floats, elapsed_s: float) -> None:
-        self._watched_s += elapsed_s
-        rates = np.maximum(_MEAN_RATES_PER_S, 1.0 / self._watched_s)
-        gaps = self._means - level
-        self.gaps = gaps - gaps * np.minimum(rates * elapsed_s, 1.0)
-        self._means = self.gaps + level
+        means, follows = self._means, self._follows
+        if not self._watched_s[0, 0]:
+            means[:] = level
+        is_busy = level + level > means[_BUSY] + means[_QUIET]
+        follows[_BUSY], follows[_QUIET] = is_busy, ~is_busy
+        spans_s = follows * elapsed_s
+        self._watched_s = np.minimum(self._watched_s, _MEMORIES_S) + spans_s
+        means += (level - means) * spans_s / (self._watched_s + 1e-9)
+        gaps = (means - level) * follows
+        gaps[_BUSY] += gaps[_QUIET]
+        self.gaps = gaps[:MEANS]
         self.shift = np.maximum(np.add.reduce(self._pulls * self.gaps), -level)
 
     def learn(self, gaps: Floats, surprises: Floats, deviation: Floats, usable: Flags) -> None:

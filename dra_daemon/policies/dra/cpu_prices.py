@@ -14,11 +14,12 @@ from dra_daemon.policies.dra.cpu_queues import Reading
 from dra_daemon.policies.interface import Market
 
 _LONGEST_DRAIN_S = 2.5
-_LEAST_SLACK = 0.1
+_LEAST_SLACK = 0.12
 """Of the host. Backlogs are priced as if an overload will ease at least this far."""
-_AGE_RATIO, _LONGEST_AGE_S = 0.12, 20.0
-"""Random arrivals make backlogs outlast the slack's promise, by about this share of their age."""
-_CONGESTION = 1.1
+_AGE_RATIO = 0.18
+"""Random arrivals make a backlog outlast the slack's promise, by about this share of its age."""
+_SLOWEST_DRAIN = 0.02
+"""Of the host. An age beyond what this explains is no backlog's: those threads never run out."""
 _HIDDEN_GROWTH = 0.04
 """Of the host. A queue that stays out of sight is presumed to be growing."""
 
@@ -55,7 +56,7 @@ class Pricing:
         """A pool that drains over many steps feels only the spread of their mean."""
         self._order = (-urgency).argsort(kind="stable")
         self._rank_from_last = self._order[::-1].argsort()
-        self._above_next = _CONGESTION * urgency[self._order]
+        self._above_next = urgency[self._order]
         self._above_next[:-1] -= self._above_next[1:]
 
     def prices(
@@ -70,7 +71,6 @@ class Pricing:
         if any_hiding := np.count_nonzero(now.hiding):
             need += 2.0 * demand.hidden_s * scale(level)
             backlog_s = backlog_s + demand.hidden_s * (_HIDDEN_GROWTH * units)
-        lingers_s = _AGE_RATIO * np.minimum(now.waited_s, _LONGEST_AGE_S)
         certain = now.standing if np.count_nonzero(now.standing) else None
         if certain is not None:
             # Each CPU ends the wait of one thread, and will for about as long again as it has.
@@ -79,14 +79,14 @@ class Pricing:
             need = np.where(now.standing, np.rint(now.busy + now.queue * (now.queue > 0.3)), need)
             horizon_s = np.where(now.standing, now.steady_s, horizon_s)
             most_saved = np.where(now.standing, 3.0 * self._transfer_cost, most_saved)
-            jobs = ~now.standing
-            backlog_s, load, lingers_s = backlog_s * jobs, load * jobs, lingers_s * jobs
+            backlog_s, load = backlog_s * ~now.standing, load * ~now.standing
         if np.count_nonzero(backlog_s):
+            lingers_s = _AGE_RATIO * np.minimum(now.waited_s, backlog_s / (_SLOWEST_DRAIN * units))
             at_maximum = cpu.held >= cpu.maximum
             if np.count_nonzero(at_maximum):
                 # CPUs that others save cannot reach this backlog, so it raises only its own price.
                 clear_in_s = backlog_s / (_LEAST_SLACK * units) + lingers_s
-                per_s = per_s + _CONGESTION * self._urgency * clear_in_s * at_maximum
+                per_s = per_s + self._urgency * clear_in_s * at_maximum
                 backlog_s, lingers_s = backlog_s * ~at_maximum, lingers_s * ~at_maximum
             per_s = per_s + self._congestion(backlog_s, lingers_s, load, units)
         # Work put off must be done later, on a CPU that then costs the going rate.
