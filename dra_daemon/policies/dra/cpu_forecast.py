@@ -9,7 +9,7 @@ _MEMORIES_S = np.array([[100.0], [8.0], [60.0], [60.0]])
 _BUSY, _QUIET = 2, 3
 MEANS = 3
 """Of the last two, only the present spell's counts."""
-MEMORY_STEPS = 2000.0
+_MEMORY_STEPS = 2000.0
 _PRIOR_EVIDENCE = 12.0
 """That demand stays put."""
 _LARGE_GAP = 4.5
@@ -48,7 +48,7 @@ class Forecast:
         weights = usable / (deviation**2 + (size / _LARGE_GAP) ** 2)
         bound = 4.0 * deviation + size
         columns = np.concatenate((gaps, surprises.clip(-bound, bound)[:, None]), axis=1)
-        self.sums *= np.exp(-usable.sum(axis=0) / MEMORY_STEPS)[:, None, None]
+        self.sums *= np.exp(-usable.sum(axis=0) / _MEMORY_STEPS)[:, None, None]
         self.sums += np.einsum("tp,tip,tjp->pij", weights, gaps, columns)
         self.refresh()
 

@@ -62,7 +62,7 @@ class Pricing:
     def prices(
         self, cpu: Market, now: Reading, demand: Demand, level: Floats, going_rate: float
     ) -> Prices:
-        """`level` is demand's own, or that of a burst that is due."""
+        """`level` is the forecast, or that of a burst that is due."""
         units = max(sum(cpu.held.tolist()), 1)
         per_s, horizon_s, most_saved = self._shortage, self._horizon_s, self._most_saved
         backlog_s, load = demand.backlog_s, np.minimum(demand.level, cpu.maximum)
