@@ -135,3 +135,15 @@ def test_a_build_with_a_changing_number_of_threads_never_passes_for_an_old_backl
         return host.run(0.5).cpus("web")
 
     assert fmean([web_cpus() for _ in range(200)][100:]) > 3.75
+
+
+def test_a_pool_that_has_learned_to_ignore_noise_still_gets_a_cpu_for_a_waiting_thread():
+    loads = {f"p{row}": Load(cpus=0.2, job_s=0.03) for row in range(8)}
+    host = KernelLike(dra, 11, loads, delay_s=0.06).run(40)
+    for load in loads.values():
+        load.cpus = 0
+    for pool, load in loads.items():
+        host.run(3.5)
+        load.threads = threads = host.cpus(pool) + 1
+        assert host.run(0.6).cpus(pool) >= threads
+        load.threads = 0

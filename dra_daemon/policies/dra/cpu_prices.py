@@ -20,6 +20,7 @@ _AGE_RATIO = 0.18
 """Random arrivals make a backlog outlast the slack's promise, by about this share of its age."""
 _SLOWEST_DRAIN = 0.02
 """Of the host. An age beyond what this explains is no backlog's: those threads never run out."""
+_MOST_OF_A_CPU = 0.6
 _HIDDEN_GROWTH = 0.04
 """Of the host. A queue that stays out of sight is presumed to be growing."""
 
@@ -67,7 +68,10 @@ class Pricing:
         per_s, horizon_s, most_saved = self._shortage, self._horizon_s, self._most_saved
         backlog_s, load = demand.backlog_s, np.minimum(demand.level, cpu.maximum)
         # However small, a backlog that does not go away asks for most of a CPU.
-        need = level + np.maximum(backlog_s / self._drain_s, 0.6 * now.stuck)
+        need = level + np.maximum(backlog_s / self._drain_s, _MOST_OF_A_CPU * now.stuck)
+        if now.jammed is not None:
+            # The estimate of demand can lag, where it has learned that surprises seldom last.
+            need = np.maximum(need, (cpu.held + _MOST_OF_A_CPU) * now.jammed)
         if any_hiding := np.count_nonzero(now.hiding):
             need += 2.0 * demand.hidden_s * scale(level)
             backlog_s = backlog_s + demand.hidden_s * (_HIDDEN_GROWTH * units)

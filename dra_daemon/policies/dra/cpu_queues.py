@@ -31,6 +31,8 @@ class Reading(Struct, frozen=True):
     """Every thread is in use, so the real queue may be longer."""
     stuck: Flags
     """Its CPUs have had no idle moment for a while."""
+    jammed: Flags | None
+    """Pools, if any, whose CPUs are full and whose queue is just as it was a look ago."""
     standing: Flags
     """The tasks neither multiply nor finish: CPU-bound threads, not jobs."""
     steady_s: Floats
@@ -99,6 +101,7 @@ class Queues:
         self._queued_s = (self._queued_s + elapsed_s) * queued
         change, steady = np.abs(tasks - self.tasks), self._steady
         self._unexamined_s += elapsed_s
+        jammed = None
         # Steadiness takes seconds to show, but its end must be seen at once.
         if self._unexamined_s > 2.5 * STEP_S or np.count_nonzero(steady.standing):
             lasting = (self._queued_s > _LASTING_QUEUE_S) > self._balanced
@@ -118,6 +121,7 @@ class Queues:
                     self._unexamined_s,
                 )
                 pressed = pressed > steady.standing
+                jammed = squeezed & pressed & (busy > 0.9 * held)
             self._stuck, self._unexamined_s = lasting & full, 0.0
         self.tasks, self._queue, self._held = tasks, queue, held
         stuck, pressed = self._stuck & full, pressed | hiding
@@ -125,7 +129,7 @@ class Queues:
         self._waited_s = (self._waited_s + span_s) * waits
         threads = steady.standing, steady.for_s
         return Reading(
-            span_s, busy, queue, change, hiding, stuck, *threads, self._waited_s, pressed
+            span_s, busy, queue, change, hiding, stuck, jammed, *threads, self._waited_s, pressed
         )
 
     def may_be_starting(self, seen: Observation, now: Reading) -> bool:
