@@ -256,7 +256,7 @@ def main():
             if "calm" in parts:
                 bench.idle_and_light("dra", pid, arguments.window)
             if "step" in parts:
-                # The policy stays alert for 3 s after a move. A step must find it calm.
+                # The policy stays alert for 2 s after a move. A step must find it calm.
                 bench.steps("dra steps", STEPS, 3.2)
             if "moving" in parts:
                 bench.moving(pid)

@@ -77,6 +77,12 @@ def disk_mib(folder):
     return sum(sizes) / MIB
 
 
+def typical(readings):
+    """Descriptors come and go as files are saved, but a leak would raise the least."""
+    resident, descriptors, disk = readings.T
+    return np.median(resident), descriptors.min(), np.median(disk)
+
+
 def week(folder):
     """Looks are 10 s apart, to be quick. History is kept for a day, so that most is pruned."""
     rng = np.random.default_rng(0)
@@ -101,7 +107,7 @@ def week(folder):
             readings.append((resident_mib(daemon), daemon.num_fds(), disk_mib(folder / "state")))
             time.sleep(0.2)
     assert daemon.returncode == 0 and (folder / "state/models.json").exists()
-    _, early, _, late = (np.median(part, axis=0) for part in np.array_split(readings, 4))
+    _, early, _, late = map(typical, np.array_split(readings, 4))
     # History is deleted a segment at a time, and its size follows the load.
     measures = ("Resident memory", "MiB", 1.03), ("Descriptors", "", 1), ("State", "MiB", 1.1)
     for (what, unit, slack), before, after in zip(measures, early, late, strict=True):

@@ -31,13 +31,14 @@ from dra_daemon.policies.interface import (
     Valuation,
 )
 
-_ALERT_S = 3.0
+_ALERT_S = 2.0
 """Looks stay quick for this long after the last sign that a move could help."""
 _SETTLED_S = 10.0
 """A queue that has been out of sight this long shows nothing new at a quick look."""
 _UNCHANGED_TASKS = 0.2
 _REVALUE_AFTER_S = 30.0
-_LESSON_LOOKS, _LESSON_S = 30, 60.0
+_LESSON_LOOKS, _LESSON_S = round(_ALERT_S / STEP_S), 60.0
+"""A lesson fits in one alert, so that a burst is known to its rhythm before the next is due."""
 _GOING_RATE_MEMORY_S = 0.25
 _NEEDED_FROM = 0.5
 """A unit counts as needed once half of it would be used."""

@@ -101,13 +101,11 @@ class Queues:
         self._queued_s = (self._queued_s + elapsed_s) * queued
         change, steady = np.abs(tasks - self.tasks), self._steady
         self._unexamined_s += elapsed_s
-        jammed = None
+        # Taking a CPU from busy threads turns one from running to waiting, and no more.
+        squeezed = (change < np.minimum(queue - 0.5, 0.25)) > self._balanced
         # Steadiness takes seconds to show, but its end must be seen at once.
         if self._unexamined_s > 2.5 * STEP_S or np.count_nonzero(steady.standing):
             lasting = (self._queued_s > _LASTING_QUEUE_S) > self._balanced
-            # Taking a CPU from busy threads turns one from running to waiting, and no more.
-            squeezed = change < np.minimum(queue - 0.5, 0.25)
-            squeezed = squeezed > self._balanced
             if steady.watching or np.count_nonzero(lasting | squeezed):
                 not_threads = hiding | self._balanced
                 steady.follow(
@@ -121,10 +119,10 @@ class Queues:
                     self._unexamined_s,
                 )
                 pressed = pressed > steady.standing
-                jammed = squeezed & pressed & (busy > 0.9 * held)
             self._stuck, self._unexamined_s = lasting & full, 0.0
         self.tasks, self._queue, self._held = tasks, queue, held
         stuck, pressed = self._stuck & full, pressed | hiding
+        jammed = squeezed & pressed & (busy > 0.9 * held) if np.count_nonzero(squeezed) else None
         waits = (queue > _NOTICEABLE_TASKS) | hiding
         self._waited_s = (self._waited_s + span_s) * waits
         threads = steady.standing, steady.for_s
