@@ -110,7 +110,8 @@ class _RecordedLoad:
             [np.column_stack((own, own * 0)).ravel() for own in runnable.other_waiting.T],
         )
         homes = [name if name in self.pools else OTHER for name in recording.pools]
-        self._merge = np.array([[home == name for name in self.pools] for home in homes], float)
+        merge = [[home == name for name in self.pools] for home in homes]
+        self._merge: Floats = np.array(merge, float)
 
     def tasks(self, start: int, stop: int) -> Floats:
         return self._tasks.window(start, stop) @ self._merge
