@@ -190,8 +190,11 @@ class Bench:
         rng, times_ms = random.Random(0), []
         for step in range(count):
             unit = min(SLICES[step:] + SLICES[:step], key=lambda unit: len(cpus(unit)))
-            spinners = self.overload(unit)
-            time.sleep(rest_s + rng.random())
+            spinners = []
+            # A pool that gains a CPU during the rest would no longer be overloaded.
+            while len(spinners) <= len(cpus(unit)):
+                spinners = self.overload(unit)
+                time.sleep(rest_s + rng.random())
             held, began_s = len(cpus(unit)), time.monotonic()
             with running(spinners):
                 react(unit)
