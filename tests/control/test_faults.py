@@ -16,8 +16,8 @@ from dra_daemon.backends.interface import SetCpus, SetMemoryLimit
 from dra_daemon.backends.undo import UndoRecord
 from dra_daemon.control.guard import fit
 from dra_daemon.control.loop import Loop
+from dra_daemon.policies.dra.traders import Traders
 from dra_daemon.policies.interface import Decision, Proposal
-from dra_daemon.policies.registry import policy_named
 from dra_daemon.units import GIB, MIB, format_cpu_list
 from support.machine import STEP_S, Machine, MachineBackend, policy_file
 
@@ -48,7 +48,7 @@ class Killed(BaseException):
 def unreliable(rng):
     """The default policy, which now and then answers at random or makes no sense."""
 
-    class Unreliable(policy_named("dra")):
+    class Unreliable(Traders):
         def decide(self, seen):
             decision = super().decide(seen)
             if rng.random() < 0.002:

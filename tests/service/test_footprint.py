@@ -8,10 +8,14 @@ COUNTING = """
 import gc, sys
 from dra_daemon.cli import main
 from dra_daemon.control.loop import Loop
+from dra_sim import ledger
+
+# The simulated host keeps thousands of moves before it scores them.
+ledger.BATCH_STEPS = 8
 
 def run_in_parts(loop, duration_s, run=Loop.run):
-    for _ in range(4):
-        run(loop, duration_s / 4)
+    for _ in range(40):
+        run(loop, duration_s / 40)
         gc.collect()
         sys.stderr.write(f"blocks {sys.getallocatedblocks()}\\n")
 
@@ -33,7 +37,9 @@ def test_by_default_it_has_no_network_socket_and_starts_no_program(site):
 def test_its_memory_does_not_grow_with_looks_and_moves(site):
     site.write(speed=0)
     daemon = site.run("--duration", "2400", python=("-c", COUNTING))
-    _, warm, _, last = (int(line.split()[1]) for line in daemon.lines if line.startswith("blocks"))
+    blocks = [int(line.split()[1]) for line in daemon.lines if line.startswith("blocks")]
+    # Batches of lessons and history fill and empty, but a leak would raise the least.
+    warm, last = min(blocks[10:20]), min(blocks[30:])
     assert len(daemon.events("move")) > 200
     # One object kept for each look would be 1,200 or more.
     assert last - warm < 600
