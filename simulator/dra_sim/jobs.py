@@ -13,7 +13,7 @@ from dra_sim.queues import CpuQueues
 from dra_sim.workload import Grant, Prices, Stretch, Watch
 
 MOST_JOBS = 20_000_000
-"""Each is an event in plain Python. This many take about a minute a run."""
+"""Each is an event in plain Python. This many take half a minute or more a run."""
 MOST_STEPS = 7 * 864_000
 
 
