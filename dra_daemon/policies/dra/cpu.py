@@ -199,7 +199,7 @@ class CpuTrader:
         gaps = np.minimum(gaps_s, _REVALUE_AFTER_S)[:, None]
         weights = np.where(steps.span_s > 1.5 * STEP_S, gaps, steps.span_s) / STEP_S
         self._curves.learn(*steps.missed_by(), weights * ~steps.misleading)
-        arrivals = (steps.expected + steps.surprise).T.tolist()
+        arrivals = steps.arrivals.T.tolist()
         for rhythm, its_levels, its_arrivals in zip(
             self._rhythms, np.array(levels).T.tolist(), arrivals, strict=True
         ):

@@ -51,10 +51,14 @@ class Step(Struct, frozen=True):
     shift: Floats
     """Both are the forecast's, from before this look."""
 
+    @property
+    def arrivals(self) -> Floats:
+        return self.expected + self.surprise
+
     def missed_by(self) -> tuple[Floats, Floats]:
         """The forecast, and its error in the units of `deviation`."""
         forecast = np.maximum(self.expected + self.shift, 0.0)
-        error = (self.expected + self.surprise - forecast) * np.sqrt(self.span_s / STEP_S)
+        error = (self.arrivals - forecast) * np.sqrt(self.span_s / STEP_S)
         return forecast, error / scale(forecast)
 
 
@@ -237,7 +241,7 @@ class Demand:
         )
         if len(known) < 3:
             return
-        arrivals = steps.expected + steps.surprise
+        arrivals = steps.arrivals
         lasted = (arrivals[1:-1] + arrivals[2:]) / 2 - steps.expected[:-2]
         surprise = steps.surprise[:-2]
         usable = known[:-2] & known[2:] & (steps.span_s[:-2] < 2.5 * STEP_S)
