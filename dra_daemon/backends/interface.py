@@ -11,6 +11,12 @@ from dra_daemon.config.schema import Config
 from dra_daemon.events import Event
 
 
+IDLE = 0
+"""As a kernel weight: the idle class, which runs only where nothing else wants to."""
+DEFAULT_WEIGHT, MOST_WEIGHT = 100, 10_000
+"""Kernel weights are on the scale of cgroup v2's `cpu.weight`, from 1."""
+
+
 class Cpu(Struct, frozen=True):
     """An online logical CPU. CPUs with equal `core` or `cache` numbers share one, host-wide."""
 
@@ -18,6 +24,13 @@ class Cpu(Struct, frozen=True):
     core: int
     cache: int = 0
     node: int = 0
+
+
+class Ancestor(Struct, frozen=True):
+    """A cgroup that holds a pool. dra does not set its weight."""
+
+    name: str
+    weight: int = DEFAULT_WEIGHT
 
 
 class PoolFacts(Struct, frozen=True):
@@ -31,6 +44,14 @@ class PoolFacts(Struct, frozen=True):
     """A limit that the administrator had set before dra came."""
     stood_down: str | None = None
     """Why dra leaves this pool alone, such as a second writer."""
+    allowed_cpus: frozenset[int] = frozenset()
+    """Where the administrator let it run before dra came; empty for anywhere."""
+    ancestors: tuple[Ancestor, ...] = ()
+    """Outermost first, without the root. Kernel weights compare only among siblings."""
+    can_weigh: bool = False
+    """`SetWeight` can work."""
+    can_idle: bool = False
+    """So can `IDLE`, and nothing that dra needs in order to undo it runs in this pool."""
 
 
 class Host(Struct, frozen=True):
@@ -58,6 +79,11 @@ class Holdings(Struct, frozen=True):
     cpus: tuple[frozenset[int], ...]
     """Where each pool may run. The sets overlap on a host that is not split."""
     memory_limit_bytes: tuple[int | None, ...]
+    weights: tuple[int | None, ...] = ()
+    """Kernel weights, None where there is none. Empty if the backend has none at all."""
+
+    def weight(self, row: int) -> int | None:
+        return self.weights[row] if self.weights else None
 
 
 class MemorySample(Struct, frozen=True):
@@ -78,6 +104,12 @@ class SetCpus(Struct, frozen=True):
     cpus: frozenset[int]
 
 
+class SetWeight(Struct, frozen=True):
+    pool: str
+    weight: int
+    """`IDLE`, or from 1 to `MOST_WEIGHT`."""
+
+
 class SetMemoryLimit(Struct, frozen=True):
     """Needs no reclaim. It cancels the pool's unfinished `ShrinkMemory`."""
 
@@ -92,11 +124,11 @@ class ShrinkMemory(Struct, frozen=True):
     limit_bytes: int
 
 
-Write: TypeAlias = SetCpus | SetMemoryLimit | ShrinkMemory
+Write: TypeAlias = SetCpus | SetWeight | SetMemoryLimit | ShrinkMemory
 
 
 class Change(Struct, frozen=True):
-    writes: tuple[SetCpus | SetMemoryLimit, ...] = ()
+    writes: tuple[SetCpus | SetWeight | SetMemoryLimit, ...] = ()
     """Applied in order, after earlier changes, each read back. A failure drops the rest."""
     shrinks: tuple[ShrinkMemory, ...] = ()
     """Slow, so run apart: they never delay `writes`."""

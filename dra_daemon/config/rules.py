@@ -18,6 +18,9 @@ def check_rules(config: Config) -> None:
         _check_limits(name, pool)
     if not is_scenario:
         require_targets(config)
+        if OTHER in config.pools and not any(pool.unit for pool in config.pools.values()):
+            problem = "only a policy of systemd units has this pool. Remove it, or rename it."
+            raise PolicyKeyError(("pools", OTHER), problem)
     check_targets(config)
     _check_percentages(config)
     for name in config.frl.rules:
@@ -40,10 +43,14 @@ def _check_backend(name: str) -> None:
 
 def _check_name(name: str, pool: Pool, is_scenario: bool) -> None:
     # A scenario may describe the unlisted work itself.
-    if name == OTHER and (not is_scenario or any(getattr(pool, key) for key in TARGET_KEYS)):
+    if name == OTHER and (
+        any(getattr(pool, key) for key in TARGET_KEYS)
+        or not (is_scenario or pool == Pool(weight=pool.weight))
+    ):
         raise PolicyKeyError(
             ("pools", name),
-            f"`{OTHER}` is reserved for everything unlisted (see `reserve`). Rename the pool.",
+            f"`{OTHER}` is reserved for everything unlisted, and takes only `weight` (see also "
+            "`reserve`). Rename the pool.",
         )
     if name.startswith("/") or {".", ".."} & set(name.split("/")):
         raise PolicyKeyError(("pools", name), "a pool's name cannot be a path. Use a plain word.")

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Meta, field
+from msgspec.structs import replace
 
 from dra_daemon.config.directories import DEFAULT_RUNTIME_DIR, DEFAULT_STATE_DIR
 from dra_daemon.config.frl import FrlSettings
@@ -41,7 +42,7 @@ _CpuCost = Annotated[
 _MemoryCost = Annotated[
     float, Meta(ge=0, le=1e9), _doc("The cost of moving one block into or out of a pool.")
 ]
-_MinCpus = Annotated[CpuAmount, Meta(gt=0), _doc("The fewest logical CPUs, or a percentage.")]
+_MinCpus = Annotated[CpuAmount, _doc("Logical CPUs, or a percentage, kept clear of lighter pools.")]
 _MaxCpus = Annotated[CpuAmount, Meta(gt=0), _doc("The most logical CPUs, or a percentage.")]
 _MinMemory = Annotated[MemoryAmount, _doc("The lowest memory limit, or a percentage.")]
 _MaxMemory = Annotated[MemoryAmount, Meta(gt=0), _doc("The highest memory limit, or a percentage.")]
@@ -49,7 +50,7 @@ _Name = Annotated[str, Meta(max_length=255)]
 
 
 class CpuLimits(Section, frozen=True):
-    min: _MinCpus = CpuAmount(1)
+    min: _MinCpus = CpuAmount(0)
     max: _MaxCpus | None = None
 
 
@@ -156,6 +157,8 @@ class Pool(Section, frozen=True):
     weight: _Weight = 1.0
     cpus: Annotated[CpuLimits | None, _doc("CPU limits, or `off`.")] = CpuLimits()
     """None stands for `cpus: off`."""
+    exclusive: Annotated[bool | None, _doc("It runs on CPUs of its own, and on no others.")] = None
+    """None follows the policy's own `exclusive`."""
     memory: Annotated[MemoryLimits | None, _doc("Memory is managed only if this is set.")] = None
     optional: Annotated[bool, _doc("The target may be missing from this host.")] = False
     dry_run: Annotated[bool, _doc("Log this pool's moves, but never write to it.")] = False
@@ -185,6 +188,7 @@ class Config(Section, frozen=True):
     policy: Annotated[
         Literal["dra", "frl", "reactive", "static"], _doc("The rule that decides the moves.")
     ] = "dra"
+    exclusive: Annotated[bool, _doc("Give each pool CPUs of its own, instead of sharing.")] = False
     learning: Annotated[bool, _doc("Keep learning from what the pools do.")] = True
     dry_run: Annotated[bool, _doc("Log the moves, but write to no pool.")] = False
     interval: Annotated[
@@ -217,12 +221,29 @@ class Config(Section, frozen=True):
 
     def pool(self, name: str) -> Pool:
         """A listed pool, or `other`."""
-        if name == OTHER and name not in self.pools:
-            return Pool(cpus=CpuLimits(min=self.reserve.cpus))
-        return self.pools[name]
+        if name != OTHER:
+            return self.pools[name]
+        pool = self.pools.get(OTHER, Pool())
+        return (
+            replace(pool, cpus=CpuLimits(self.reserve.cpus)) if pool.cpus == CpuLimits() else pool
+        )
+
+    def is_exclusive(self, name: str) -> bool:
+        """Nobody else runs on its CPUs, and it runs on no others."""
+        pool = self.pool(name)
+        if self.policy != "dra" or pool.pset:
+            return True
+        return self.exclusive if pool.exclusive is None else pool.exclusive
+
+    def shares(self, name: str) -> bool:
+        """It has a kernel weight, and perhaps a fence, instead of CPUs of its own."""
+        return self.pool(name).cpus is not None and not self.is_exclusive(name)
 
     def writes_to(self, name: str) -> bool:
         if name == OTHER and name not in self.pools:
-            # Unlisted units are confined only to keep them off some pool's CPUs.
-            return any(self.writes_to(key) and pool.cpus for key, pool in self.pools.items())
+            # Unlisted units are confined only to keep them off an exclusive pool's CPUs.
+            return any(
+                pool.cpus and self.is_exclusive(key) and self.writes_to(key)
+                for key, pool in self.pools.items()
+            )
         return not (self.dry_run or self.pools[name].dry_run)

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
-from dra_daemon.config.schema import Config, Pool
+from dra_daemon.config.schema import OTHER, Config, Pool
 from dra_daemon.config.wording import closest, quoted
 from dra_daemon.errors import PolicyKeyError
 
@@ -30,7 +30,7 @@ def with_clean_cgroup(pool: Pool) -> Pool:
 def require_targets(config: Config) -> None:
     """Only a simulation can do without them."""
     for name, pool in config.pools.items():
-        if not any(getattr(pool, key) for key in TARGET_KEYS):
+        if name != OTHER and not any(getattr(pool, key) for key in TARGET_KEYS):
             key = _TARGET_OF_BACKEND.get(config.backend, "unit")
             example = {"unit": f"{name}.slice", "cgroup": f"/{name}", "pset": f"{name}_set"}[key]
             raise PolicyKeyError(

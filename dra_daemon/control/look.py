@@ -16,7 +16,10 @@ class Look(Struct, frozen=True):
     pools: tuple[str, ...]
     sample: Sample
     allocation: Holdings
-    """What dra means each pool to have; in a dry run, what it would have."""
+    """What dra means each pool to have; in a dry run, what it would have.
+
+    A pool that shares has all the CPUs on which it may run, whether or not dra writes that list.
+    """
     seen: Observation
     decision: Decision
     """What the policy saw and answered when it was last asked."""
@@ -36,6 +39,7 @@ class PoolStatus(Struct, frozen=True):
     stalled: bool
     """Stalled on a memory limit that dra may not raise."""
     note: str = ""
+    exclusive: bool = True
 
 
 class Status(Struct, frozen=True):

@@ -21,6 +21,7 @@ def status_of(controller: Controller, policy: Supervisor) -> Status:
             int(memory.maximum_bytes[row]) if memory.managed[row] else None,
             facts.name in controller.stalled,
             facts.stood_down or mandate.host.observe_only or "",
+            not mandate.config.shares(facts.name),
         )
         for row, facts in enumerate(mandate.host.pools)
     )

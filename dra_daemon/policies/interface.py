@@ -54,6 +54,24 @@ class MemoryMarket(Market, frozen=True):
     refaults_per_s: Floats
 
 
+class FenceMarket(Market, frozen=True):
+    """The pools that share CPUs. A pool holds the units that its fence lets it run on.
+
+    So holdings overlap, and have no sum to keep. Pools of one `tier` have one fence, and a lighter
+    tier never holds more than a heavier one. A pool that does not share holds 0.
+    """
+
+    units: int
+    """All that are shared. A pool that holds them all has no fence."""
+    tiers: Counts
+    """0 for the heaviest pools, and so on; -1 for those that nothing fences."""
+    usable: Counts
+    """The most that a pool may run on wherever its fence is, as under `cpus.max`."""
+    idle: Flags
+    """In the idle class now."""
+    can_idle: Flags
+
+
 class Observation(Struct, frozen=True):
     """Means over the `elapsed_s` since the policy's previous look."""
 
@@ -67,6 +85,8 @@ class Observation(Struct, frozen=True):
     weights: Floats
     cpu: Market
     memory: MemoryMarket | None = None
+    fences: FenceMarket | None = None
+    """None where all pools are exclusive."""
 
 
 class Proposal(Struct, frozen=True):
@@ -77,6 +97,18 @@ class Proposal(Struct, frozen=True):
     """What one unit less would cost it."""
 
 
+class FenceProposal(Proposal, frozen=True, kw_only=True):
+    """`gain` and `loss` are a pool's own, as its fence opens or closes by a unit."""
+
+    idle: Flags
+    harm: Floats | None = None
+    """What opening a pool's fence by a unit would cost the pools that it shields."""
+    relief: Floats | None = None
+    """What closing it by a unit would be worth to them."""
+    note: str = ""
+    """Why this is not simply the cheapest choice, such as a trial."""
+
+
 class Decision(Struct, frozen=True):
     next_look_s: float
     """From now."""
@@ -85,6 +117,7 @@ class Decision(Struct, frozen=True):
     """None keeps what is held."""
     wake_on_pressure: bool = False
     events: tuple[Event, ...] = ()
+    fences: FenceProposal | None = None
 
 
 class FiredRule(Struct, frozen=True):

@@ -106,7 +106,7 @@ MISTAKES = [
     (WEB + "    weight: [1]", 4, "pools.web.weight", "found a list"),
     (WEB + "    cpus: 4", 4, "pools.web.cpus", "`cpus: {min: 4}`"),
     (WEB + "    cpus: {min: 1.5}", 4, "pools.web.cpus.min", "whole number"),
-    (WEB + "    cpus: {min: 0}", 4, "pools.web.cpus.min", "more than 0"),
+    (WEB + "    cpus: {max: 0}", 4, "pools.web.cpus.max", "more than 0"),
     (WEB + "    cpus: {max: 200%}", 4, "pools.web.cpus.max", "100% or less"),
     (WEB + "    cpus: {min:2}", 4, "pools.web.cpus.min:2", "space after the colon"),
     (WEB + "    cpus: null\n    memory: {}", 4, "pools.web.cpus", "`cpus: off`"),

@@ -45,7 +45,7 @@ def test_editors_accept_what_dra_accepts(read, text):
 
 @pytest.mark.parametrize(
     "line",
-    ["wieght: 1", "weight: 0", "memory: {min: 512}", "cpus: {min: 0}", "memory:", "min_hold: x"],
+    ["wieght: 1", "weight: 0", "memory: {min: 512}", "cpus: {max: 0}", "memory:", "min_hold: x"],
 )
 def test_editors_refuse_what_dra_refuses(read, line):
     with pytest.raises(InputError):

@@ -21,6 +21,15 @@ def call(*command, **options):
     subprocess.run([str(word) for word in command], check=True, stdout=sys.stderr, **options)
 
 
+def clocked(shift):
+    """guest.sh's variables for a clock that counts instructions, whatever else the host does."""
+    return {
+        "GUEST_THREAD": "single",
+        "GUEST_BOOT_LIMIT": "400",
+        "GUEST_QEMU_ARGS": f"-icount shift={shift},sleep=off",
+    }
+
+
 def base():
     """Debian, its kernels and QEMU: the folder that guest.sh calls GUEST_DIR."""
     lines = (HERE / "packages.txt").read_text().splitlines()
@@ -50,7 +59,8 @@ def wheels():
     def build(folder):
         call(sys.executable, "-m", "venv", folder / "tools")
         pip = (folder / "tools/bin/python", "-m", "pip", "-q", "--disable-pip-version-check")
-        call(*pip, "wheel", "--wheel-dir", folder / "wheels", *wanted)
+        # Debian's pip otherwise builds with the venv's setuptools, which cannot make wheels.
+        call(*pip, "wheel", "--use-pep517", "--wheel-dir", folder / "wheels", *wanted)
         call(*pip, "install", "--no-index", "--find-links", folder / "wheels", *building)
 
     return _cached("wheels", wanted, build)

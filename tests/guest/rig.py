@@ -50,6 +50,12 @@ def parse_arguments(known):
     parser.add_argument("--full", action="store_true", help="add slow tests and every kernel")
     parser.add_argument("--kernel", help="only this kernel, such as 6.12")
     parser.add_argument("--quick", action="store_true", help="copy dra in, skipping install.sh")
+    parser.add_argument(
+        "--clocked",
+        type=int,
+        metavar="SHIFT",
+        help="run on one host core, on a clock that counts 2^SHIFT ns an instruction",
+    )
     parser.add_argument("--command", help="run this shell command in /src instead of the tests")
     parser.add_argument("--carry", type=Path, action="append", default=[], help="copy to /carry")
     parser.add_argument("--out", type=Path, help="copy the guest's /out and console log here")
@@ -106,7 +112,10 @@ def run(boot, kernel, arguments, stage):
     if install == "quick":
         images.add_compiled_code(stage)
     words = [*map(str, command), job(boot, install, arguments)]
-    return subprocess.call(words, env=os.environ | {"GUEST_DIR": str(images.base())})
+    variables = {"GUEST_DIR": str(images.base())}
+    if arguments.clocked is not None:
+        variables |= images.clocked(arguments.clocked)
+    return subprocess.call(words, env=os.environ | variables)
 
 
 def main():
