@@ -21,7 +21,10 @@ from support.guest import CGROUPS, MIB, UNIT_FILES, Guest, memory_high, sh, show
 
 HERE = Path(__file__).parent
 SLICES = [f"p{pool}.slice" for pool in range(16)]
-POLICY = {"pools": {unit.split(".")[0]: {"unit": unit, "memory": {}} for unit in SLICES}}
+POLICY = {
+    "exclusive": True,
+    "pools": {unit.split(".")[0]: {"unit": unit, "memory": {}} for unit in SLICES},
+}
 CPUSETS = {unit: KeptFile(CGROUPS / unit / "cpuset.cpus.effective") for unit in SLICES}
 SENPAI = {
     "name": "senpai",

@@ -55,7 +55,7 @@ def generate(folder, pools, cpus):
     entries = {
         f"p{n}": {"cgroup": f"p{n}", "weight": 1 + n % 4, "memory": {}} for n in range(pools)
     }
-    policy = {"backend": "cgroup2", "reserve": {"cpus": 0}, "pools": entries}
+    policy = {"backend": "cgroup2", "exclusive": True, "reserve": {"cpus": 0}, "pools": entries}
     policy |= {"state_dir": "state", "runtime_dir": "run"}
     (folder / "dra.yaml").write_text(json.dumps(policy))
     return tree, folder / "dra.yaml"

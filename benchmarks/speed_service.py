@@ -95,6 +95,7 @@ def week(folder):
     policy = {
         "state_dir": "state",
         "runtime_dir": "run",
+        "exclusive": True,
         "interval": "10s",
         "history": {"keep": "24h"},
         "simulation": {"cpus": 32, "trace": "demand.csv"},

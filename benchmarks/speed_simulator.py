@@ -39,7 +39,7 @@ def write_trace(folder: Path, demand: Floats, rows: int, dated: bool = False) ->
 
 def write_scenario(folder: Path, cpus: int, duration_s: int) -> Path:
     lines = [f"simulation: {{cpus: {cpus}, trace: demand.csv, duration: {duration_s}s}}"]
-    lines += ["state_dir: state", "runtime_dir: run", "pools:"]
+    lines += ["exclusive: true", "state_dir: state", "runtime_dir: run", "pools:"]
     for pool in range(POOLS):
         weight, job = TENANTS[pool % len(TENANTS)]
         lines.append(f"  pool{pool}: {{weight: {weight}, workload: {{job: {job}}}}}")

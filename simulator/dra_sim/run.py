@@ -160,6 +160,9 @@ def _config_for(scenario: Scenario, rule: Rule) -> Config:
         learning=config.learning if rule.learning is None else rule.learning,
         pools={name: replace(pool, dry_run=False) for name, pool in config.pools.items()},
     )
+    if rule.splits:
+        pools = {name: replace(pool, exclusive=None) for name, pool in config.pools.items()}
+        config = replace(config, exclusive=True, pools=pools)
     if rule.kind == "own":
         return config
     return replace(config, interval=Seconds(1), max_writes_per_second=math.inf)

@@ -14,6 +14,7 @@ from dra_sim.runnable import Runnable
 HOSTILE = '<img src=x onerror="alert(1)">$x^$'
 POLICY = """
 backend: simulated
+exclusive: true
 dry_run: {dry_run}
 state_dir: state
 runtime_dir: run

@@ -14,6 +14,7 @@ def write_scenario(folder, rows, pools, cpus=4, simulation=None, **keys):
     (folder / "demand.csv").write_text("\n".join(lines) + "\n")
     policy = {
         "backend": "simulated",
+        "exclusive": True,
         "reserve": {"cpus": 0},
         "simulation": {"cpus": cpus, "trace": "demand.csv", **(simulation or {})},
         "pools": pools,

@@ -59,7 +59,7 @@ class Recipe(Struct, frozen=True):
         shapes = Shapes(rng, self.host.duration or 0)
         tenants = self.tenants(shapes)
         pools = {name: tenant.pool() for name, tenant in tenants.items()}
-        config = Config(pools, backend="simulated", simulation=self.host)
+        config = Config(pools, backend="simulated", exclusive=True, simulation=self.host)
         per_s = round(1 / STEP_S)
         wanted = [(tenant.wanted_gib[::per_s] * GIB).round() for tenant in tenants.values()]
         changes = [np.flatnonzero(np.diff(sizes, prepend=-1)) for sizes in wanted]

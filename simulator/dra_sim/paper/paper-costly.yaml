@@ -1,5 +1,6 @@
 # The second row of the DRA-FRL paper's Table 1: a move costs both pools 0.31.
 backend: simulated
+exclusive: true
 reserve: {cpus: 0, memory: 0}
 transfer_cost: {cpu: 0.31, memory: 0.31}
 memory_block: 1GiB

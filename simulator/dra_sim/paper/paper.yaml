@@ -1,5 +1,6 @@
 # The first row of the DRA-FRL paper's Table 1: moves are free.
 backend: simulated
+exclusive: true
 reserve: {cpus: 0, memory: 0}
 transfer_cost: {cpu: 0, memory: 0}
 memory_block: 1GiB

@@ -24,6 +24,8 @@ class Rule(Struct, frozen=True):
     """Its period is a second or more, so its first look comes after a second, not a step."""
     learning: bool | None = None
     """None follows the policy file."""
+    splits: bool = True
+    """It makes every pool exclusive, whatever the policy file says."""
 
 
 class Unpartitioned(Struct, frozen=True):

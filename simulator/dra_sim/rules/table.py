@@ -20,8 +20,8 @@ def _own(name: str, setup: Setup) -> Policy:
 @cache
 def rules() -> dict[str, Rule | Unpartitioned]:
     return {
-        "dra": Rule(partial(_own, "dra"), "own"),
-        "dra-unlearned": Rule(partial(_own, "dra"), "own", learning=False),
+        "dra": Rule(partial(_own, "dra"), "own", splits=False),
+        "dra-unlearned": Rule(partial(_own, "dra"), "own", learning=False, splits=False),
         "frl": Rule(partial(_own, "frl"), "own", slow=True),
         "static": Rule(Static, starts_at_best_split=True, slow=True),
         "reactive": Rule(Reactive, slow=True),

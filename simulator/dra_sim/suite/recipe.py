@@ -58,6 +58,7 @@ class Recipe(Struct, frozen=True):
                 for name, t in tenants.items()
             },
             backend="simulated",
+            exclusive=True,
             reserve=Reserve(CpuAmount(0)),
             simulation=Simulation(self.cpus, warmup=Seconds(self.warmup_s)),
         )
