@@ -42,10 +42,10 @@ rm -rf "$venv/share" "$libraries"/numpy/f2py
 mkdir "$root/usr/bin"
 printf '#!/usr/lib/dra/bin/python -IB\nfrom dra_daemon.cli import main\n\nmain()\n' >"$root/usr/bin/dra"
 chmod 755 "$root/usr/bin/dra"
-"$source/deploy/stage.sh" "$venv/bin/python" "$root" /usr/share /lib/systemd/system
+"$source/deploy/stage.sh" "$venv/bin/python" "$root" /usr/share /usr/lib/systemd/system
 "$venv/bin/python" -IB "$source/deploy/man/generate.py" "$root/usr/share/man"
 gzip -9n "$root"/usr/share/man/man*/*
-install -D -m 644 -t "$root/usr/share/doc/dra" "$source/README.md"
+install -D -m 644 -t "$root/usr/share/doc/dra" "$source/README.md" "$source/deploy/debian/copyright"
 install -D -m 644 -t "$root/usr/share/doc/dra/docs" "$source"/docs/*.md
 
 version=$("$venv/bin/python" -IB -c 'import dra_daemon; print(dra_daemon.__version__)')
@@ -55,6 +55,6 @@ sed -e "s/@VERSION@/$version/" -e "s/@ARCHITECTURE@/$(dpkg --print-architecture)
 for script in preinst postinst prerm postrm; do
     install -m 755 "$source/deploy/debian/$script" "$root/DEBIAN"
 done
-(cd "$root" && find usr lib -type f -exec md5sum {} + >DEBIAN/md5sums)
+(cd "$root" && find usr -type f -exec md5sum {} + >DEBIAN/md5sums)
 rm -f "$output"/dra_*.deb
 dpkg-deb --root-owner-group -Zzstd -z3 --build "$root" "$output"
