@@ -10,7 +10,6 @@ from dra_daemon.arrays import Flags, Floats
 from dra_daemon.config.schema import Config
 from dra_daemon.events import Event
 
-
 IDLE = 0
 """As a kernel weight: the idle class, which runs only where nothing else wants to."""
 DEFAULT_WEIGHT, MOST_WEIGHT = 100, 10_000

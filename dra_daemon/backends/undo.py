@@ -3,25 +3,27 @@
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import msgspec
 
 from dra_daemon.errors import DraError
-from dra_daemon.events import Event, Resource
+from dra_daemon.events import Event
 from dra_daemon.storage import set_aside, write_atomically
 
 FILE_NAME = "undo.json"
 RUNTIME_DROP_INS = Path("/run/systemd/system.control")
-_VERSION = 1
+_VERSION = 2
+"""Version 1 is the same without weights."""
 
-Key: TypeAlias = tuple[str, Resource]
+Control: TypeAlias = Literal["cpu", "memory", "weight"]
+Key: TypeAlias = tuple[str, Control]
 
 
 class Original(msgspec.Struct, frozen=True, omit_defaults=True):
     target: str
     """A unit, a cgroup or a processor set."""
-    resource: Resource
+    resource: Control
     values: dict[str, str]
     """Whatever the backend needs to put the setting back."""
     outlives_boot: bool = False

@@ -69,6 +69,15 @@ def memory_high(unit):
     return None if text == "max" else int(text)
 
 
+def weight(unit):
+    """The kernel weight of a unit, or of a cgroup folder; 0 in the idle class."""
+    folder = unit if isinstance(unit, Path) else cgroup_of(unit)
+    with suppress(FileNotFoundError):
+        idle = int((folder / "cpu.idle").read_text())
+        return 0 if idle else int((folder / "cpu.weight").read_text())
+    return 100
+
+
 def counter(unit, file_name, key):
     """One line of a file such as memory.events."""
     lines = (cgroup_of(unit) / file_name).read_text().splitlines()
@@ -112,6 +121,8 @@ def settings():
                     allowed.append(os.sched_getaffinity(int(pid)))
             if narrow := {tuple(sorted(own)) for own in allowed if own != everywhere}:
                 found[f"{folder.name} CPUs"] = narrow
+            if weight(folder) != 100:
+                found[f"{folder.name} weight"] = weight(folder)
             if (high := (folder / "memory.high").read_text().strip()) != "max":
                 found[f"{folder.name} memory"] = high
     return found

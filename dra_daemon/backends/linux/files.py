@@ -1,6 +1,7 @@
 """Kernel files read through descriptors that stay open, which is several times cheaper."""
 
 import os
+import re
 import resource
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +18,12 @@ class Roots(Struct, frozen=True):
 
     def boot_id(self) -> str:
         return (self.proc / "sys/kernel/random/boot_id").read_text().strip()
+
+    def kernel_release(self) -> str:
+        return read_once(self.proc / "sys/kernel/osrelease").decode().strip()
+
+    def kernel_version(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.kernel_release())[:2]))
 
 
 class KeptFile:

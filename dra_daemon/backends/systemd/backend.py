@@ -13,23 +13,22 @@ from dra_daemon.backends.interface import (
     Change,
     Holdings,
     Host,
-    PoolFacts,
     Sample,
     SetMemoryLimit,
     Wake,
     Write,
 )
 from dra_daemon.backends.linux.base import CgroupV2Backend
-from dra_daemon.backends.linux.files import Roots, limit_bytes, read_once
-from dra_daemon.backends.linux.host import describe_host, memory_ceiling_bytes, missing_measurements
+from dra_daemon.backends.linux.files import Roots, read_once
+from dra_daemon.backends.linux.host import describe_host
 from dra_daemon.backends.linux.sampler import Target
 from dra_daemon.backends.systemd.bus import BusError
-from dra_daemon.backends.systemd.claims import Claims, original_value
+from dra_daemon.backends.systemd.claims import Claims
+from dra_daemon.backends.systemd.facts import Facts
 from dra_daemon.backends.systemd.other import Other
-from dra_daemon.backends.systemd.setting import Setting
 from dra_daemon.backends.systemd.steward import Plan, Steward
 from dra_daemon.backends.systemd.tree import Doorbell, Layout, running_units, survey
-from dra_daemon.backends.systemd.units import Place, check, clashes, locate
+from dra_daemon.backends.systemd.units import Place, check, clashes, locate, systemd_version
 from dra_daemon.config.schema import OTHER, Config
 from dra_daemon.errors import PolicyKeyError
 from dra_daemon.events import Event
@@ -51,14 +50,16 @@ class SystemdBackend(CgroupV2Backend):
         if self._doorbell.descriptor >= 0:
             self._own_signals = {self._doorbell.descriptor: (select.POLLIN, self._on_doorbell)}
         self._survey_due_s = 0.0
+        self._systemd_version: int | None = None
         self._audited: Holdings | None = None
 
     def inspect(self, config: Config) -> Host:
         mount, places = self._roots.mount, self._locate(config, must_know=True)
         check(config, places, mount, self._is_urgent)
         plan = Plan.of(config, places)
-        lacks = self._lacks(config, places, survey(mount, plan.units, plan.around_units))
-        return describe_host(self._roots, self._facts(config, places), lacks)
+        facts = self._facts(config, places)
+        lacks = facts.lacks(survey(mount, plan.units, plan.around_units))
+        return describe_host(self._roots, facts.pools(self._stood_down), lacks)
 
     def attach(self, config: Config) -> Host:
         steward, places = self._steward, self._locate(config, must_know=False)
@@ -66,7 +67,9 @@ class SystemdBackend(CgroupV2Backend):
         for name, problem in clashes(places).items():
             del places[name]
             self._worker.tell(Event("pool_skipped", problem, {"pool": name}, "error"))
-        steward.plan, self._audited = Plan.of(config, places), None
+        before, steward.plan, self._audited = steward.plan, Plan.of(config, places), None
+        if before.split and not steward.plan.split:
+            steward.other.cpus = None
         self._missing = frozenset(place.unit for place in places.values() if not place.folder)
         for name in {*self._stood_down, *places}:
             # The policy may have given a pool another unit, or a unit another pool.
@@ -75,12 +78,12 @@ class SystemdBackend(CgroupV2Backend):
             else:
                 self._stood_down.pop(name, None)
         steward.lift_surplus()
-        layout = self._survey()
-        host = describe_host(self._roots, (), self._lacks(config, places, layout))
+        layout, facts = self._survey(), self._facts(config, places)
+        host = describe_host(self._roots, (), facts.lacks(layout))
         steward.other.shared = frozenset(cpu.id for cpu in host.cpus)
         if self._worker.writing or steward.claims.notes:
             self._take_up(places.keys() - self._folders.keys())
-        host = replace(host, pools=self._facts(config, places))
+        host = replace(host, pools=facts.pools(self._stood_down))
         targets = [
             Target(name, place.folder, config.pools[name].memory is not None)
             for name, place in places.items()
@@ -157,8 +160,7 @@ class SystemdBackend(CgroupV2Backend):
             self._audited = None
         if holdings is not self._audited:
             self._audited = holdings
-            rows = zip(self._folders, holdings.cpus, holdings.memory_limit_bytes, strict=False)
-            if drifted := [row[0] for row in rows if steward.has_drifted(*row)]:
+            if drifted := list(steward.drifted(self._folders, holdings)):
                 # The loop must not write over a value before it is known whose it is.
                 self._worker.run(partial(steward.audit, drifted), writing=True)
 
@@ -172,37 +174,15 @@ class SystemdBackend(CgroupV2Backend):
             )
         if b"cpuset" not in read_once(mount / "cgroup.controllers"):
             for name, pool in config.pools.items():
-                if pool.cpus:
+                if pool.cpus and name != OTHER:
                     problem = "this host has no cpuset controller. Enable it, or set `cpus: off`."
                     raise PolicyKeyError(("pools", name), problem)
         return locate(config, mount, self._known, must_know, self._is_urgent)
 
-    def _facts(self, config: Config, places: Mapping[str, Place]) -> tuple[PoolFacts, ...]:
-        def facts(name: str, unit: str, folder: Path) -> PoolFacts:
-            ceiling, stood_down = None, self._stood_down.get(name)
-            if config.pools[name].memory:
-                high = original_value(Setting(unit, "memory"), folder) or ""
-                ceiling = memory_ceiling_bytes(folder, limit_bytes(high.encode()))
-            return PoolFacts(name, memory_ceiling_bytes=ceiling, stood_down=stood_down)
-
-        running = (facts(name, at.unit, at.folder) for name, at in places.items() if at.folder)
-        return (*running, PoolFacts(OTHER))
-
-    def _lacks(
-        self, config: Config, places: Mapping[str, Place], layout: Layout
-    ) -> tuple[str, ...]:
-        mount = self._roots.mount
-        stopped = (
-            f"{place.unit} is not running. dra manages {name} once it starts."
-            for name, place in places.items()
-            if not (place.folder or config.pools[name].optional)
-        )
-        foreign = (
-            f"The cgroup /{folder.relative_to(mount)} is no systemd unit, so its tasks can run on "
-            "the pools' CPUs. Switch whatever made it to the systemd cgroup driver."
-            for folder in layout.foreign
-        )
-        return (*missing_measurements(self._roots, mount / "init.scope"), *stopped, *foreign)
+    def _facts(self, config: Config, places: Mapping[str, Place]) -> Facts:
+        if self._systemd_version is None and any(map(config.shares, places)):
+            self._systemd_version = systemd_version(self._is_urgent)
+        return Facts(self._roots, config, places, self._systemd_version)
 
     def _survey(self) -> Layout:
         mount, plan, other = self._roots.mount, self._steward.plan, self._steward.other

@@ -35,6 +35,10 @@ def manager_call(method: str, signature: str | None = None, *arguments: object) 
     return new_method_call(_MANAGER, method, signature, arguments)
 
 
+def version_call() -> Message:
+    return Properties(_MANAGER).get("Version")
+
+
 def property_call(unit: str, name: str, of_type: bool = True) -> Message:
     """Cgroup properties belong to the interface of the unit's type, the rest to `Unit`."""
     label = re.sub(r"^\d|[^A-Za-z0-9]", lambda match: f"_{ord(match[0]):02x}", unit)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from dra_daemon.backends.interface import DEFAULT_WEIGHT
 from dra_daemon.backends.linux.files import Roots, read_once
 from dra_daemon.backends.systemd.bus import Bus, manager_call
 from dra_daemon.backends.systemd.notebook import Notebook
@@ -72,7 +73,9 @@ class Claims:
             return Finding.INTACT
         return self._explain_drift(setting, folder, note)
 
-    def write(self, wanted: Mapping[Setting, tuple[Path, str]]) -> dict[Setting, str]:
+    def write(
+        self, wanted: Mapping[Setting, tuple[Path, str]], fence: bool = False
+    ) -> dict[Setting, str]:
         """Set each, given its cgroup and value. Returns why, for those that did not take."""
         failed = self._claim({setting: folder for setting, (folder, _) in wanted.items()})
         sending = {setting: entry for setting, entry in wanted.items() if setting not in failed}
@@ -83,9 +86,9 @@ class Claims:
                 if float(value) < float(self.notes[setting].value or 0):
                     failed[setting] = "it has needed a higher limit since"
                 continue
-            self._announce(setting, value)
+            self._announce(setting, value, fence=fence)
             self.notebook.raise_in_kernel(setting, folder, value)
-            if setting.resource == "cpu" and self._needs_pin(setting):
+            if setting.resource != "memory" and self._needs_pin(setting):
                 setting.pin(value)
         replies = self._bus.call([s.set_call(value) for s, (_, value) in sending.items()])
         for (setting, (folder, value)), reply in zip(sending.items(), replies, strict=True):
@@ -106,7 +109,7 @@ class Claims:
         running = running_units(self._roots.mount) if self.notes else {}
         problems: list[str] = []
         reread: list[Setting] = []
-        for resource in ("memory", "cpu"):
+        for resource in ("memory", "weight", "cpu"):
             chosen = [s for s in self.notes if s.resource == resource and wanted(s)]
             for setting in chosen:
                 self.audit(setting, self._folder(setting, running))
@@ -115,7 +118,7 @@ class Claims:
             refused = self._restore(chosen, running)
             problems += refused.values()
             restored = [setting for setting in chosen if setting not in refused]
-            if resource == "memory":
+            if resource != "cpu":
                 self._drop(restored)
             else:
                 reread = restored  # Only the reload empties a list, so they stay on record for it.
@@ -159,10 +162,10 @@ class Claims:
                 setting.keep_copy(original.values["drop_in"])
         return failed
 
-    def _announce(self, setting: Setting, value: str) -> None:
+    def _announce(self, setting: Setting, *values: str, fence: bool = False) -> None:
         """Note what is about to be sent, so that after a crash it is known for dra's own."""
-        pending = tuple(dict.fromkeys((value, *self.notes[setting].pending)))
-        self.notebook.amend(setting, pending=pending[:_MOST_PENDING])
+        pending = tuple(dict.fromkeys((*values, *self.notes[setting].pending)))
+        self.notebook.amend(setting, pending=pending[:_MOST_PENDING], fence=fence)
 
     def _needs_pin(self, setting: Setting) -> bool:
         """Only where it must: systemctl warns about a new drop-in until the next daemon-reload."""
@@ -202,12 +205,11 @@ class Claims:
         for setting in settings:
             # A unit that is not running takes its values from the files, at the reload.
             if folder := self._folder(setting, running):
-                # The kernel will not empty the CPU list of a cgroup that has tasks.
-                value = self.notes[setting].original.values["value"] or self.every_cpu()
+                values = self._way_back(setting)
                 with suppress(OSError):  # A full /run must not stop a restore.
-                    self._announce(setting, value)
-                self.notebook.raise_in_kernel(setting, folder, value)
-                calls.append((setting, folder, value))
+                    self._announce(setting, *values)
+                self.notebook.raise_in_kernel(setting, folder, values[0])
+                calls += [(setting, folder, value) for value in values]
         replies = self._bus.call([setting.set_call(value) for setting, _, value in calls])
         refused = {
             setting: f"{setting.name} of {setting.unit}: {reply.refusal}"
@@ -219,6 +221,13 @@ class Claims:
                 original = self.notes[setting].original.values
                 setting.put_back("transient" in original, original.get("drop_in"))
         return refused
+
+    def _way_back(self, setting: Setting) -> tuple[str, ...]:
+        """The values to set in turn. Merely unsetting one can leave dra's in the kernel."""
+        if original := self.notes[setting].original.values["value"]:
+            return (original,)
+        # The kernel will not empty the CPU list of a cgroup that has tasks.
+        return (self.every_cpu(),) if setting.resource == "cpu" else (str(DEFAULT_WEIGHT), "")
 
     def _folder(self, setting: Setting, running: Mapping[str, Path]) -> Path | None:
         recorded = self.notebook.folder(setting)

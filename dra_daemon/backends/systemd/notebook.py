@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from dra_daemon.backends.linux.files import limit_bytes, read_once
 from dra_daemon.backends.linux.memory import PAGE_BYTES
-from dra_daemon.backends.systemd.setting import UNLIMITED, Note, Setting
+from dra_daemon.backends.systemd.setting import IDLE_CLASS, UNLIMITED, Note, Setting
 
 
 class Notebook:
@@ -84,6 +84,12 @@ class Notebook:
             for setting in filter(wanted, self._limits()):
                 original = self.notes[setting].original.values["value"]
                 self.raise_now(setting, self.folder(setting), original)
+
+    def is_idle(self, setting: Setting) -> bool:
+        """Whether dra has put the unit in the idle class, or may have."""
+        note = self.notes[setting]
+        unknown = setting.resource == "weight" and note.value is None
+        return unknown or IDLE_CLASS in (note.value, *note.pending)
 
     def holds_a_pool_back(self) -> bool:
         with self._lock:

@@ -8,13 +8,14 @@ from pathlib import Path
 from dra_daemon.backends.linux.cgroup import effective_cpus
 from dra_daemon.backends.linux.files import KeptFile, Roots
 from dra_daemon.backends.systemd.claims import Claims, Finding
-from dra_daemon.backends.systemd.setting import Setting
+from dra_daemon.backends.systemd.setting import Setting, weight_text
 from dra_daemon.backends.systemd.tree import Layout, unit_of
 from dra_daemon.errors import DraError
 from dra_daemon.events import Event
 from dra_daemon.units import format_cpu_list, parse_cpu_list
 
 _RETRY_AFTER_S = 30.0
+NEVER_WEIGHED = ("init.scope", "dra.service")
 
 
 class Other:
@@ -31,6 +32,8 @@ class Other:
         """The CPUs that dra shares out."""
         self.cpus: frozenset[int] | None = None
         """Where the loop last put it; None while `other` is not dra's to confine."""
+        self.weight: int | None = None
+        """What the loop last gave each of its units."""
         self.strays = False
         """At the last `read`, some unit was not on `cpus`."""
 
@@ -59,7 +62,7 @@ class Other:
             self.strays = self.cpus is not None and sets != {self.cpus & self.shared}
         return self._live or self.cpus or self.shared
 
-    def confine(self, cpus: frozenset[int]) -> None:
+    def confine(self, cpus: frozenset[int], fence: bool) -> None:
         """Bring every unit to these CPUs, with one call for each that is elsewhere."""
         layout, now_s = self.layout, time.monotonic()
         self._claims.forget_ended()
@@ -74,9 +77,22 @@ class Other:
             setting = Setting(unit_of(folder), "cpu")
             if value := self._value_for(setting, folder, cpus):
                 wanted[setting] = folder, value
-        self._write(wanted)
+        self._write(wanted, fence)
         self.cpus = cpus
-        self.open_way(layout.ancestors)
+        if not fence:
+            self.open_way(layout.ancestors)
+
+    def weigh(self, weight: int) -> None:
+        self._claims.forget_ended()
+        wanted, value = {}, weight_text(weight)
+        for folder in self.layout.siblings:
+            setting = Setting(unit_of(folder), "weight")
+            if setting.unit in NEVER_WEIGHED or setting.in_kernel(folder) == value:
+                continue
+            if self._may_write(setting, folder):
+                wanted[setting] = folder, value
+        self._write(wanted)
+        self.weight = weight
 
     def open_way(self, ancestors: Iterable[Path]) -> None:
         """A cgroup gets only CPUs that its ancestors have, so widen any that is narrow."""
@@ -113,12 +129,12 @@ class Other:
         if setting.unit in self._left_alone_until_s or not folder.is_dir():
             return False
         if self._claims.audit(setting, folder) is Finding.TAKEN:
-            self._leave_alone(setting, "somebody else has set its CPUs", math.inf)
+            self._leave_alone(setting, f"somebody else has set its {setting.name}", math.inf)
             return False
         return True
 
-    def _write(self, wanted: dict[Setting, tuple[Path, str]]) -> None:
-        failed = self._claims.write(wanted)
+    def _write(self, wanted: dict[Setting, tuple[Path, str]], fence: bool = False) -> None:
+        failed = self._claims.write(wanted, fence)
         failed = {setting: why for setting, why in failed.items() if wanted[setting][0].is_dir()}
         if failed and len(failed) >= len(self.layout.siblings):
             raise DraError(next(iter(failed.values())))

@@ -1,6 +1,7 @@
 """One property of one unit, as systemd, its drop-in files and the kernel each show it.
 
-Values are text, as a unit file has them: `0-3,8` or nothing; bytes or `infinity`.
+Values are text, as a unit file has them: `0-3,8` or nothing; bytes or `infinity`; a weight,
+`idle` or nothing.
 """
 
 from contextlib import suppress
@@ -10,17 +11,20 @@ from typing import NamedTuple
 import msgspec
 from jeepney import Message
 
+from dra_daemon.backends.interface import IDLE
 from dra_daemon.backends.linux.files import read_once
+from dra_daemon.backends.linux.weights import read_weight
 from dra_daemon.backends.systemd.bus import manager_call, property_call
-from dra_daemon.backends.undo import RUNTIME_DROP_INS, Original
-from dra_daemon.events import Resource
+from dra_daemon.backends.undo import RUNTIME_DROP_INS, Control, Original
 from dra_daemon.storage import remove_drafts, write_atomically
 from dra_daemon.units import format_cpu_list, parse_cpu_list
 
 _TRANSIENT = Path("/run/systemd/transient")
 _PERSISTENT = Path("/etc/systemd/system.control")
 _INFINITY = 2**64 - 1
-UNLIMITED = "infinity"
+_PROPERTIES = {"cpu": "AllowedCPUs", "memory": "MemoryHigh", "weight": "CPUWeight"}
+UNLIMITED, IDLE_CLASS = "infinity", "idle"
+_NUMBERS = {UNLIMITED: _INFINITY, "": _INFINITY, IDLE_CLASS: IDLE}
 
 
 class Note(msgspec.Struct, frozen=True):
@@ -39,7 +43,9 @@ class Note(msgspec.Struct, frozen=True):
     """Sent since then, and perhaps applied."""
     raised: tuple[str, ...] = ()
     """A memory limit that the kernel has been given ahead of systemd, then the one it replaced."""
-    version: int = 1
+    fence: bool = False
+    """A CPU list that was written while no pool was exclusive."""
+    version: int = 2
 
     def live_stamp(self) -> str:
         return stamp(Setting(*self.original.key).drop_in("transient" in self.original.values))
@@ -55,11 +61,11 @@ class Note(msgspec.Struct, frozen=True):
 
 class Setting(NamedTuple):
     unit: str
-    resource: Resource
+    resource: Control
 
     @property
     def name(self) -> str:
-        return "AllowedCPUs" if self.resource == "cpu" else "MemoryHigh"
+        return _PROPERTIES[self.resource]
 
     def get_call(self) -> Message:
         return property_call(self.unit, self.name)
@@ -70,10 +76,12 @@ class Setting(NamedTuple):
             mask = sum(1 << cpu for cpu in parse_cpu_list(value))
             variant = ("ay", mask.to_bytes((mask.bit_length() + 7) // 8, "little"))
         else:
-            variant = ("t", _INFINITY if value == UNLIMITED else int(value))
+            variant = ("t", _NUMBERS[value] if value in _NUMBERS else int(value))
         return manager_call("SetUnitProperties", "sba(sv)", self.unit, True, [(self.name, variant)])
 
     def from_bus(self, value: bytes | int) -> str:
+        if isinstance(value, int) and self.resource == "weight":
+            return "" if value == _INFINITY else weight_text(value)
         if isinstance(value, int):
             return UNLIMITED if value == _INFINITY else str(value)
         mask = int.from_bytes(value, "little")
@@ -84,6 +92,8 @@ class Setting(NamedTuple):
 
     def in_kernel(self, folder: Path) -> str | None:
         """None where the cgroup or its controller is missing."""
+        if self.resource == "weight":
+            return None if (weight := read_weight(folder)) is None else weight_text(weight)
         data = read_once(self.kernel_file(folder))
         return data.decode().strip().replace("max", UNLIMITED) if data else None
 
@@ -120,7 +130,7 @@ class Setting(NamedTuple):
         return self._pin().exists()
 
     def pin(self, value: str) -> None:
-        """On daemon-reload systemd merges CPU lists from all files. This one comes last."""
+        """On daemon-reload systemd rereads all files, and merges CPU lists. This comes last."""
         section = self.unit.rpartition(".")[2].capitalize()
         text = f"# Written by dra.\n[{section}]\n{self.name}=\n{self.name}={value}\n"
         _write(self._pin(), text.encode())
@@ -146,6 +156,10 @@ class Setting(NamedTuple):
 
     def _pin(self) -> Path:
         return RUNTIME_DROP_INS / f"{self.unit}.d/zz-dra-{self.name}.conf"
+
+
+def weight_text(weight: int) -> str:
+    return IDLE_CLASS if weight == IDLE else str(weight)
 
 
 def all_notes() -> list[Note]:

@@ -9,21 +9,22 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from dra_daemon.backends.interface import SetCpus, SetMemoryLimit, Write
+from dra_daemon.backends.interface import IDLE, Holdings, SetCpus, SetMemoryLimit, SetWeight, Write
 from dra_daemon.backends.linux.cgroup import ancestry, effective_cpus
 from dra_daemon.backends.linux.reclaim import safe_limit
 from dra_daemon.backends.systemd.claims import Claims, Finding
 from dra_daemon.backends.systemd.other import Other
-from dra_daemon.backends.systemd.setting import Setting
+from dra_daemon.backends.systemd.setting import Setting, weight_text
 from dra_daemon.backends.systemd.tree import unit_of
 from dra_daemon.backends.systemd.units import Place
+from dra_daemon.backends.undo import Control
 from dra_daemon.backends.worker import Worker, cause_of
+from dra_daemon.backends.writable import CONTROLS, control_of, is_split, writable_controls
 from dra_daemon.config.schema import OTHER, Config
 from dra_daemon.errors import DraError
-from dra_daemon.events import Event, Resource
+from dra_daemon.events import Event
 from dra_daemon.units import format_cpu_list, parse_cpu_list
 
-_RESOURCES: tuple[Resource, ...] = ("cpu", "memory")
 _RETRY_GAP_S = 2.0
 
 
@@ -34,23 +35,24 @@ class Plan(Struct, frozen=True):
     """The slices that hold pools."""
     writable: frozenset[Setting] = frozenset()
     confines_other: bool = False
+    weighs_other: bool = False
+    split: bool = False
+    """Some pool is exclusive. Otherwise every CPU list is a fence."""
 
     @classmethod
     def of(cls, config: Config, places: Mapping[str, Place]) -> "Plan":
-        def managed(name: str) -> Iterator[Resource]:
-            pool = config.pools[name]
-            for resource, limits in zip(_RESOURCES, (pool.cpus, pool.memory), strict=True):
-                if limits and config.writes_to(name):
-                    yield resource
-
         return cls(
             places,
             frozenset(place.unit for place in places.values()),
             frozenset(outer for place in places.values() for outer in place.slices),
             frozenset(
-                Setting(at.unit, kind) for name, at in places.items() for kind in managed(name)
+                Setting(at.unit, kind)
+                for name, at in places.items()
+                for kind in writable_controls(config, name)
             ),
             config.writes_to(OTHER),
+            OTHER in config.pools and "weight" in writable_controls(config, OTHER),
+            is_split(config),
         )
 
 
@@ -75,13 +77,17 @@ class Steward:
         self._retry_due_s = math.inf
         self._report_due_s = -math.inf
 
-    def has_drifted(self, pool: str, cpus: frozenset[int], limit_bytes: int | None) -> bool:
-        unit, notes = self.plan.places[pool].unit, self.claims.notes
-        cpu, memory = notes.get(Setting(unit, "cpu")), notes.get(Setting(unit, "memory"))
-        return bool(
-            (cpu and cpu.value and parse_cpu_list(cpu.value) != cpus)
-            or (memory and memory.value and memory.value != str(limit_bytes))
-        )
+    def drifted(self, pools: Iterable[str], holdings: Holdings) -> Iterator[str]:
+        for row, pool in enumerate(pools):
+            unit, weight = self.plan.places[pool].unit, holdings.weight(row)
+            live: dict[Control, str | None] = {
+                "cpu": format_cpu_list(holdings.cpus[row]),
+                "memory": str(holdings.memory_limit_bytes[row]),
+                "weight": None if weight is None else weight_text(weight),
+            }
+            notes = ((self.claims.notes.get(Setting(unit, kind)), live[kind]) for kind in live)
+            if any(note and note.value and note.value != value for note, value in notes):
+                yield pool
 
     def needs_tending(self) -> bool:
         if self._retry_due_s == math.inf:
@@ -114,7 +120,7 @@ class Steward:
         with self._trying_again_later():
             # What was set while no dra was watching is no rival's value, but the new original.
             for place in (plan.places[pool] for pool in new_pools if pool in plan.places):
-                for resource in _RESOURCES:
+                for resource in CONTROLS:
                     self.claims.audit(Setting(place.unit, resource), place.folder)
         if plan.confines_other and self.other.cpus is None:
             self.other.cpus = self._other_as_left()
@@ -124,41 +130,54 @@ class Steward:
         if isinstance(write, SetCpus) and not write.cpus:
             raise DraError("an empty CPU list would mean every CPU")
         if write.pool == OTHER and isinstance(write, SetCpus) and self.plan.confines_other:
-            self.other.confine(write.cpus)
-            return
-        resource: Resource = "cpu" if isinstance(write, SetCpus) else "memory"
-        setting, folder = self._cleared_for_writing(write.pool, resource)
+            return self.other.confine(write.cpus, fence=not self.plan.split)
+        if write.pool == OTHER and isinstance(write, SetWeight) and self.plan.weighs_other:
+            if write.weight == IDLE:
+                raise DraError("the system's own services cannot be put in the idle class")
+            return self.other.weigh(write.weight)
+        setting, folder = self._cleared_for_writing(write.pool, control_of(write))
         if isinstance(write, SetCpus):
             value = format_cpu_list(write.cpus)
+        elif isinstance(write, SetWeight):
+            value = weight_text(write.weight)
         elif not self.claims.notebook.raised_past(setting, value := str(write.limit_bytes)):
             value = str(safe_limit(folder, write))
-        if cause := self.claims.write({setting: (folder, value)}).get(setting):
+        if cause := self.claims.write({setting: (folder, value)}, not self.plan.split).get(setting):
             raise DraError(cause)
         if isinstance(write, SetCpus):
-            self.other.open_way(ancestry(self._mount, folder)[-2:0:-1])
+            if self.plan.split:
+                self.other.open_way(ancestry(self._mount, folder)[-2:0:-1])
             if (live := effective_cpus(self._mount, folder)) != write.cpus:
                 raise DraError(f"it was given CPUs {value}, but runs on {format_cpu_list(live)}")
+        return None
 
     def audit(self, pools: Iterable[str]) -> None:
         with self._trying_again_later():
             for pool in pools:
-                for resource in _RESOURCES:
+                for resource in CONTROLS:
                     self._audit(pool, resource)
         self._worker.announce()
 
     def restore(self, keep_cpus: bool) -> None:
-        self.other.cpus = None
+        def unsafe_unattended(setting: Setting) -> bool:
+            return setting.resource == "memory" or self.claims.notebook.is_idle(setting)
+
+        self.other.cpus = self.other.weight = None
         # A reload after every crash would also reset the count by which systemd gives up.
-        self.claims.release(lambda s: s.resource == "memory" or not keep_cpus, reload=not keep_cpus)
+        self.claims.release(unsafe_unattended if keep_cpus else lambda _: True, not keep_cpus)
 
     def _tend(self) -> None:
         """Confine what has arrived, and give back what the policy no longer covers."""
         self._tending, self._retry_due_s = False, math.inf
         if not self.plan.confines_other:
             self.other.cpus = None
+        if not self.plan.weighs_other:
+            self.other.weight = None
         with self._trying_again_later():
             if self.other.cpus:
-                self.other.confine(self.other.cpus)
+                self.other.confine(self.other.cpus, fence=not self.plan.split)
+            if self.other.weight:
+                self.other.weigh(self.other.weight)
         with self._trying_again_later():
             if any(map(self._is_surplus, self.claims.notes)):
                 self.claims.release(self._is_surplus)
@@ -173,7 +192,7 @@ class Steward:
                 raise DraError("; ".join(failed.values()))
         self._report_due_s = time.monotonic() + _RETRY_GAP_S
 
-    def _cleared_for_writing(self, pool: str, resource: Resource) -> tuple[Setting, Path]:
+    def _cleared_for_writing(self, pool: str, resource: Control) -> tuple[Setting, Path]:
         plan = self.plan
         place = plan.places.get(pool)
         if place is None or Setting(place.unit, resource) not in plan.writable:
@@ -185,36 +204,46 @@ class Steward:
             raise DraError(f"{place.unit} has stopped")
         return Setting(place.unit, resource), place.folder
 
-    def _audit(self, pool: str, resource: Resource) -> None:
+    def _audit(self, pool: str, resource: Control) -> None:
         """What a daemon-reload has undone needs no repair here: the loop sees the drift."""
         place = self.plan.places.get(pool)
         if place is None or place.unit in self.ceded:
             return
-        setting, memory = Setting(place.unit, resource), Setting(place.unit, "memory")
+        setting = Setting(place.unit, resource)
         finding = self.claims.audit(setting, place.folder)
         if finding is Finding.TAKEN:
             self.ceded[place.unit] = why = f"somebody else has set {setting.name} of {place.unit}"
             self._stand_down(pool, why)
-            # The loop no longer watches over the pool, so no limit of dra's may stay on it.
+            # The loop no longer watches over the pool, so no limit or weight of dra's may stay.
             with self._trying_again_later():
-                self.claims.release(lambda claimed: claimed == memory, reload=False)
+                self.claims.release(
+                    lambda s: s.unit == place.unit and self._is_surplus(s), reload=False
+                )
         elif finding is Finding.RELOADED and resource == "memory":
             self._note_host_change()  # The administrator may have set a new ceiling.
 
     def _is_surplus(self, setting: Setting) -> bool:
         plan = self.plan
-        if setting.resource == "memory":
-            return setting not in plan.writable or setting.unit in self.ceded
-        if setting.unit in plan.units:
-            return setting not in plan.writable
-        parent = unit_of(Path(self.claims.notes[setting].original.values["cgroup"]).parent)
-        return not plan.confines_other or (parent != "" and parent not in plan.around_units)
+        note = self.claims.notes.get(setting)
+        if setting.resource == "cpu" and note and not (plan.split or note.fence):
+            return True  # Left from a split. The heaviest pool would stay in it for ever.
+        if setting.unit in plan.units or setting.resource == "memory" or note is None:
+            ceded = setting.unit in self.ceded and (setting.resource != "cpu" or not plan.split)
+            return ceded or setting not in plan.writable
+        parent = unit_of(Path(note.original.values["cgroup"]).parent)
+        if parent != "" and parent not in plan.around_units:
+            return True
+        if setting.resource == "weight":
+            return not plan.weighs_other or setting.unit in plan.around_units
+        return not plan.confines_other or (setting.unit in plan.around_units and not plan.split)
 
     def _other_as_left(self) -> frozenset[int] | None:
         def cpus_of(units: Iterable[str]) -> frozenset[int]:
             notes = (self.claims.notes.get(Setting(unit, "cpu")) for unit in units)
             return parse_cpu_list(" ".join(note.value or "" for note in notes if note))
 
+        if not self.plan.split:
+            return None
         pools = cpus_of(place.unit for place in self.plan.places.values() if place.folder)
         return self.other.shared & cpus_of(map(unit_of, self.other.layout.siblings)) - pools or None
 

@@ -1,5 +1,6 @@
 """Find the unit behind each pool, and say what is wrong with the ones that cannot be pools."""
 
+import re
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import wait
@@ -7,7 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeAlias, TypeVar
 
-from dra_daemon.backends.systemd.bus import Bus, BusError, manager_call, property_call
+from dra_daemon.backends.systemd.bus import Bus, BusError, manager_call, property_call, version_call
 from dra_daemon.backends.systemd.tree import running_units, slices_around, unit_of
 from dra_daemon.backends.worker import in_background
 from dra_daemon.config.schema import OTHER, Config
@@ -41,10 +42,10 @@ def locate(
     running = running_units(mount)
     units = {}
     for name, pool in config.pools.items():
-        if pool.unit is None or name == OTHER:
-            problem = f"with systemd a pool needs a `unit`, and a name other than {OTHER}."
-            raise PolicyKeyError(("pools", name), problem)
-        units[name] = pool.unit
+        if pool.unit:
+            units[name] = pool.unit
+        elif name != OTHER:
+            raise PolicyKeyError(("pools", name), "with systemd a pool needs a `unit`.")
     if unclear := [
         unit
         for unit in units.values()
@@ -100,6 +101,14 @@ def check(config: Config, places: Mapping[str, Place], mount: Path, urgent: Urge
             )
     for name, problem in clashes(places).items():
         raise PolicyKeyError(("pools", name, "unit"), problem)
+
+
+def systemd_version(urgent: Urgent) -> int | None:
+    with suppress(BusError):
+        (reply,) = _enquire(lambda bus: bus.call([version_call()]), urgent)
+        if number := re.search(r"\d+", reply.value or ""):
+            return int(number[0])
+    return None
 
 
 def _enquire(questions: Callable[[Bus], _Answer], urgent: Urgent) -> _Answer:
