@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dra_daemon.arrays import Flags
+from dra_daemon.arrays import Flags, Floats
 from dra_daemon.policies.interface import Decision, Market, Observation, Policy, Proposal
 
 BUSY_RATIO = 0.75
@@ -24,21 +24,25 @@ class Reactive(Policy):
         calm = backlog <= NO_BACKLOG_TASKS
         if calm.all():
             return Decision(self.setup.interval_s)
-        needy = int(np.where(calm, -1.0, seen.weights * backlog).argmax())
+        need = np.where(calm, 0.0, seen.weights * backlog)
+        if self.setup.slots:
+            # The paper's rule serves the longest backlog or nobody, and its results rest on that.
+            need = need * (np.arange(len(need)) == need.argmax())
         return Decision(
             self.setup.interval_s,
-            _take_one(seen.cpu, needy, calm),
-            _take_one(seen.memory, needy, calm) if seen.memory else None,
+            _take_one(seen.cpu, need, calm),
+            _take_one(seen.memory, need, calm) if seen.memory else None,
         )
 
 
-def _take_one(market: Market, needy: int, calm: Flags) -> Proposal | None:
+def _take_one(market: Market, need: Floats, calm: Flags) -> Proposal | None:
+    """For the neediest pool that is short of this resource and may have more."""
     utilisation = market.busy / np.maximum(market.held, 1)
+    takers = (need > 0) & (utilisation > BUSY_RATIO) & (market.held < market.maximum)
     donors = calm & (market.held > market.minimum)
-    can_grow = market.held[needy] < market.maximum[needy]
-    if not (utilisation[needy] > BUSY_RATIO and can_grow and donors.any()):
+    if not (takers.any() and donors.any()):
         return None
     counts = market.held.copy()
-    counts[needy] += 1
+    counts[(need * takers).argmax()] += 1
     counts[np.where(donors, utilisation, np.inf).argmin()] -= 1
     return Proposal(counts)

@@ -6,6 +6,9 @@ import pytest
 from dra_daemon.policies.interface import Market, Observation, Setup
 from dra_sim.rules.table import rules, variants
 from dra_sim.rules.targets import water_fill
+from dra_sim.run import run
+from dra_sim.scenario import file_scenario
+from support.scenarios import write_scenario
 
 
 class Driver:
@@ -102,3 +105,11 @@ def test_curve_trades_while_the_gain_exceeds_its_threshold():
     # Use is 0.6 and need 2.6 ± 0.65, so CPUs three and four are worth 2.8 and 0.41, five 0.01.
     assert Driver("curve", [2, 10]).look([2, 0], np.array([8, 0])) == [4, 8]
     assert Driver("curve", [2, 10]).look([2, 0]) == [2, 10]
+
+
+@pytest.mark.parametrize("stuck", [{"cpus": {"max": 2}}, {"workload": {"usable_cpus": 1}}])
+def test_reactive_serves_the_next_pool_when_the_neediest_can_take_no_more(tmp_path, stuck):
+    rows = [(0, "first", 6), (0, "second", 5), (0, "quiet", 0), (10, "quiet", 0)]
+    pools = {"first": {"weight": 9, **stuck}, "second": {}, "quiet": {}}
+    result = run(file_scenario(write_scenario(tmp_path, rows, pools, cpus=10)), "reactive")
+    assert result.allocations[-1].cpus[1] >= 5
