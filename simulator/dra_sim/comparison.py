@@ -1,6 +1,5 @@
 """What `dra simulate` does once its options are understood."""
 
-import csv
 import multiprocessing
 import textwrap
 from collections.abc import Sequence
@@ -59,16 +58,14 @@ def compare(scenario: Scenario, request: Request) -> None:
     policies = request.policies or (own if request.timeline else _usual_policies(scenario))
     if request.timeline:
         _check_destination(request.timeline, scenario)
+    output.print_remarks(scenario)
     console = Console(stderr=True)
     if console.is_terminal:
         results = _run_with_progress(scenario, policies, console)
     else:
         results = run_all(scenario, policies)
     if request.timeline:
-        with request.timeline.open("w", encoding="utf-8", newline="") as file:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(("time", "pool", "cpus", "memory"))
-            writer.writerows(results[0].timeline())
+        output.write_timeline(request.timeline, results[0])
     if request.as_json:
         output.print_json(results, scenario.note)
     else:

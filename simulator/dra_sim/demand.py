@@ -60,3 +60,5 @@ class Trace(Struct, frozen=True):
     """Bytes wanted."""
     steps: int
     wall_start_s: float = MONDAY_S
+    remarks: tuple[str, ...] = ()
+    """What looks like a mistake in its file, but can be run."""

@@ -1,7 +1,9 @@
 """Results as JSON and as tables."""
 
+import csv
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from dra_sim.selfish import SelfishResult
 
 _INTERNAL_FIELDS = ("step_s", "allocations")
+_FORMULA_SIGNS = ("=", "+", "-", "@")
 _MEANINGS = {
     "static": "the best fixed split",
     "shared": "no partition, cpu.weight",
@@ -33,6 +36,20 @@ _MEANINGS = {
 def plain_console() -> Console:
     """Names from users' files are never read as markup."""
     return Console(markup=False, highlight=False, emoji=False)
+
+
+def print_remarks(scenario: Scenario) -> None:
+    for remark in scenario.remarks:
+        click.echo(printable(remark), err=True)
+
+
+def write_timeline(path: Path, result: Result) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(("time", "pool", "cpus", "memory"))
+        for time_s, pool, *held in result.timeline():
+            # The apostrophe keeps a spreadsheet from running a name as a formula.
+            writer.writerow((time_s, "'" * pool.lstrip().startswith(_FORMULA_SIGNS) + pool, *held))
 
 
 def print_json(results: "Sequence[Result | SelfishResult]", note: str = "") -> None:

@@ -1,6 +1,6 @@
 """A scenario: a policy file, and the work that its pools are given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +19,8 @@ from dra_sim.queues import CpuQueues
 from dra_sim.trace_file import read_trace
 from dra_sim.workload import WorkloadModel
 
+FAR_BEYOND_RATIO = 2
+
 
 class Scenario(Struct, frozen=True):
     name: str
@@ -31,6 +33,8 @@ class Scenario(Struct, frozen=True):
     """What a reader of the results must know."""
     sources: tuple[Path, ...] = ()
     """The files that it was read from."""
+    remarks: tuple[str, ...] = ()
+    """What looks like a mistake in them. It is said before the run, which may be long."""
 
     def with_simulation(self, **changes: object) -> "Scenario":
         simulation = replace(simulation_of(self.config), **changes)
@@ -62,7 +66,18 @@ def scenario_of(name: str, config: Config, seed: int = 0) -> Scenario:
     else:
         problem = "no work is described; add `trace: demand.csv`, with the columns time,pool,cpu"
         raise PolicyKeyError(("simulation",), problem)
-    return trace_scenario(name, config, trace)
+    remarks = (*trace.remarks, *_beyond_the_host(trace, simulation.cpus))
+    return replace(trace_scenario(name, config, trace), remarks=remarks)
+
+
+def _beyond_the_host(trace: Trace, host_cpus: int) -> Iterator[str]:
+    for pool, steps, cpus in zip(trace.pools, trace.cpu.steps, trace.cpu.values, strict=True):
+        mean_cpus = float(np.diff(steps, append=trace.steps) @ cpus) / max(trace.steps, 1)
+        if mean_cpus > FAR_BEYOND_RATIO * host_cpus:
+            yield (
+                f"On average {pool} asks for {mean_cpus:,.0f} CPUs, and the host has {host_cpus}. "
+                "The cpu column is in CPUs: convert it if it holds percent or a counter."
+            )
 
 
 def trace_scenario(name: str, config: Config, trace: Trace) -> Scenario:

@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -33,6 +34,11 @@ _UTC_EPOCH = _EPOCH.replace(tzinfo=UTC)
 _MAY_BE_GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 # A spreadsheet's #N/A, #REF! or ### is a broken value, not a comment.
 _COMMENT = re.compile(r"#(?!(n/a|##+|\S+[!?])$)")
+_YEAR_FIRST = re.compile(r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)\b")
+_SHORT_HOUR = re.compile(r"(?<= )(?=\d:)")
+# How monitoring systems and spreadsheets write a missing sample.
+_GAPS = ("", "null", "nan", "none", "na", "n/a")
+_SUSPECT_SILENCE_DAYS = 20
 _SPREADSHEET_DAYS = range(36526, 73051)  # The years 2000 to 2099.
 _AMBIGUOUS = "is ambiguous; write decimals with a point and no thousands separator, as in 1234.5"
 _UNCLOSED = "runs on; look for a quote that is never closed"
@@ -52,7 +58,7 @@ class _Reader:
     def __init__(self, path: Path, pools: Sequence[str], with_memory: bool) -> None:
         self._path, self._listed = path, len(pools)
         self._pools = tuple(dict.fromkeys([*pools, OTHER]))
-        self._rows_by_name = {name.casefold(): row for row, name in enumerate(self._pools)}
+        self._rows_by_name = {_folded(name): row for row, name in enumerate(self._pools)}
         self._rows_by_name |= {name: row for row, name in enumerate(self._pools)}
         self._wanted = (*REQUIRED, "memory") if with_memory else REQUIRED
         self._delimiter = ","
@@ -84,7 +90,19 @@ class _Reader:
             problem = "memory is in bytes, and no value reaches 1MiB; add the unit, as in 2GiB"
             raise self._error(lines[largest.argmax()], problem)
         wanted = series(memory[0]) if memory else None
-        return Trace(names_used, series(cpu), wanted, int(steps.max()), wall_start_s)
+        remarks = self._long_silence(offsets_us, lines)
+        return Trace(names_used, series(cpu), wanted, int(steps.max()), wall_start_s, remarks)
+
+    def _long_silence(self, offsets_us: Counts, lines: Counts) -> tuple[str, ...]:
+        order = offsets_us.argsort(kind="stable")
+        days = np.diff(offsets_us[order]) / 86400e6
+        if days.max() < _SUSPECT_SILENCE_DAYS:
+            return ()
+        before, after = lines[order[days.argmax() :][:2]]
+        return (
+            f"{self._path}, line {after}: this time is {days.max():.0f} days after that of line "
+            f"{before}, with none between. If a year or month is mistyped, correct it.",
+        )
 
     def _error(self, line: int, problem: str) -> InputError:
         return InputError(f"{self._path}, line {line}: {problem}")
@@ -185,7 +203,7 @@ class _Reader:
         return tuple(converted)
 
     def _pool(self, text: str) -> int:
-        row = self._rows_by_name.get(text, self._rows_by_name.get(text.casefold()))
+        row = self._rows_by_name.get(text, self._rows_by_name.get(_folded(text)))
         if not text:
             raise ValueError("is empty; name a pool, or remove the row if it holds totals or units")
         if row is None:
@@ -207,13 +225,15 @@ class _Reader:
         return value
 
     def _cpu(self, text: str) -> float:
+        """NaN leaves the earlier value in force."""
+        if text.casefold() in _GAPS:
+            return math.nan
         if not 0 <= (cpus := self._number(text)) < UNCONFINED_CPUS:
             raise ValueError("is out of range; give CPUs' worth of work, 0 or more, such as 2.5")
         return cpus
 
     def _memory(self, text: str) -> float:
-        """An empty cell leaves the earlier value in force."""
-        if not text:
+        if text.casefold() in _GAPS:
             return math.nan
         try:
             size = parse_size(text) if text[-1].isalpha() else self._number(text)
@@ -225,8 +245,8 @@ class _Reader:
 
     def _time(self, text: str) -> float:
         try:
-            if "-" in text[1:] or ":" in text:
-                moment = datetime.fromisoformat(text.removesuffix(" UTC"))
+            if "-" in text[1:] or ":" in text or _YEAR_FIRST.match(text):
+                moment = _moment(text.removesuffix(" UTC"))
                 form = _ZONED if moment.tzinfo else _LOCAL
                 seconds = (moment - (_UTC_EPOCH if moment.tzinfo else _EPOCH)).total_seconds()
             else:
@@ -273,6 +293,19 @@ class _Reader:
         for row in np.flatnonzero((np.diff(offsets_us) == 0) & (np.diff(values) != 0))[:1]:
             problem = f"line {lines[row]} gives this pool another value at this time; keep one"
             raise self._error(lines[row + 1], problem)
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name.casefold())
+
+
+def _moment(text: str) -> datetime:
+    """ISO 8601, or another date that starts with its year and so is not ambiguous."""
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        text = _YEAR_FIRST.sub(lambda date: "{}-{:0>2}-{:0>2}".format(*date.groups()), text)
+        return datetime.fromisoformat(_SHORT_HOUR.sub("0", text))
 
 
 def _refuse_grouping_point(text: str) -> float:

@@ -119,6 +119,31 @@ def test_the_timeline_never_overwrites_the_trace(tmp_path, path):
     assert (tmp_path / "demand.csv").read_text() == before
 
 
+def test_a_spreadsheet_takes_a_name_in_the_timeline_as_text(tmp_path):
+    path = write_scenario(tmp_path, ROWS, POOLS | {"=1+1": {}})
+    simulate(path, "--policy=static", "--timeline", tmp_path / "out.csv")
+    rows = (tmp_path / "out.csv").read_text().splitlines()
+    assert [row.split(",")[1] for row in rows] == ["pool", "web", "batch", "'=1+1"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "remark"),
+    [
+        ([(0, "web", 45), (9, "web", 0)], "web asks for 45 CPUs, and the host has 4"),
+        (
+            [("2026-03-01", "web", 1), ("2027-03-01", "web", 1), ("2026-03-02", "web", 1)],
+            "line 3: this time is 364 days after that of line 4",
+        ),
+        ([(0, "web", 45), (1, "web", 0), (9, "web", 0)], ""),
+    ],
+)
+def test_a_trace_that_looks_mistaken_gets_a_remark(tmp_path, rows, remark):
+    path = write_scenario(tmp_path, rows, POOLS, simulation={"duration": "5s"})
+    outcome = simulate(path, "--policy=static")
+    assert outcome.exit_code == 0
+    assert remark in outcome.stderr if remark else not outcome.stderr
+
+
 def test_dra_run_keeps_virtual_time(tmp_path):
     folders = {"state_dir": str(tmp_path / "state"), "runtime_dir": str(tmp_path / "run")}
     rows = [*ROWS[:2], (600, "web", 0.5), (600, "batch", 5), (900, "web", 0)]

@@ -36,7 +36,9 @@ def timed(*times):
         "sep=,\nDemand on host 7\n\n" + CLEAN.rstrip(),
         CLEAN + CLEAN,
         'CPU,Host,Pool,Timestamp\n0,a,batch,0.4\n3,"b,\nc",web,0.2\n2,,batch,0\n1.5,,"web",0\n',
+        CLEAN + "0.1,web,\n0.1,batch,null\n0.3,web,NaN\n0.3,batch\n",
         timed(0, 0.16, 0.44),
+        timed("2026/03/01 23:59:59.8", "2026/03/02", "2026/3/2 0:00:00.2"),
         timed(1700000000, 1700000000.2, 1700000000.4),
         timed(1700000000000, 1700000000200, 1700000000400),
         timed("2026-03-01T23:59:59.8", "2026-03-02", "2026-03-02 00:00:00.200"),
@@ -45,7 +47,7 @@ def timed(*times):
 )
 def test_the_same_as_a_clean_file(tmp_path, text):
     trace = read(tmp_path, text)
-    assert trace.pools == ("web", "batch")
+    assert (trace.pools, trace.remarks) == (("web", "batch"), ())
     assert trace.cpu.window(0, trace.steps).tolist() == EXPECTED
 
 
@@ -61,9 +63,9 @@ def test_the_same_as_a_clean_file(tmp_path, text):
         (CLEAN + "\n1,wbe,1\n", 7, "'wbe' is not in the policy"),
         (CLEAN + "1,\x1b[2J,1\n", 6, r"'\x1b[2J'"),
         (CLEAN + "1,web,lots\n", 6, "'lots' is not a number"),
-        (CLEAN + "1,web,nan\n", 6, "not a number"),
+        (CLEAN + "1,web,inf\n", 6, "not a number"),
         (CLEAN + "1,web,50%\n", 6, "not a number"),
-        (CLEAN + "1,web\n", 6, "not a number"),
+        (timed("2026/03/02", "2026/13/02", "2026/03/04"), 4, "neither seconds"),
         (CLEAN + "1,web,-1\n", 6, "0 or more"),
         (CLEAN + "1,web,1,5\n", 6, "4 values under 3 columns"),
         (CLEAN + '"1,200",web,1\n', 6, "ambiguous"),
@@ -93,6 +95,12 @@ def test_a_pool_is_idle_until_its_first_row_and_other_needs_no_entry(tmp_path):
     trace = read(tmp_path, "time,pool,cpu\n0,other,1\n0.1,web,2\n0.2,web,0\n")
     assert trace.pools == ("web", "batch", "other")
     assert trace.cpu.window(0, 2).tolist() == [[0, 0, 1], [2, 0, 1]]
+
+
+def test_an_accent_may_be_a_separate_character(tmp_path):
+    (tmp_path / "demand.csv").write_text(CLEAN.replace("web", "cafe\u0301"))
+    trace = read_trace(tmp_path / "demand.csv", ["caf\u00e9", "batch"])
+    assert trace.cpu.window(0, trace.steps).tolist() == EXPECTED
 
 
 def test_dates_set_the_wall_clock(tmp_path):

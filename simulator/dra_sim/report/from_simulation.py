@@ -7,6 +7,7 @@ import numpy as np
 from dra_daemon.arrays import Floats
 from dra_daemon.control.look import Look
 from dra_sim.built_ins import scenario_named
+from dra_sim.output import print_remarks
 from dra_sim.report.story import Curve, Move, Outcome, Story
 from dra_sim.rules import Rule, unpartitioned
 from dra_sim.rules.table import rules
@@ -15,6 +16,7 @@ from dra_sim.run import prepare, result_of, run_all
 
 def story_of_simulation(source: str, seed: int, traces_dir: Path | None) -> Story:
     scenario = scenario_named(source, seed, traces_dir)
+    print_remarks(scenario)
     policy = scenario.config.policy
     rule = rules()[policy]
     assert isinstance(rule, Rule)
