@@ -2,6 +2,7 @@
 
 import operator
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,12 +12,19 @@ from dra_daemon.config.section import Section
 from dra_daemon.config.shapes import Shape, all_keys, keys_of, shape_of
 from dra_daemon.config.values import Amount, Written, parse_number
 from dra_daemon.config.wording import closest, quoted, suggest
-from dra_daemon.errors import PolicyKeyError
+from dra_daemon.errors import InputError, PolicyKeyError
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 EXTENSION_PREFIX = "x-"
 """Top-level keys that only hold anchors."""
 
+_NOT_DRAS = {
+    r"(blk|block|disk)?_?io[_.]?(weight|max|min|limit|latency)?": "dra does not manage I/O. Set "
+    "IOWeight= or another I/O limit on the unit, with `systemctl set-property`.",
+    r"(cpus?[_.]?)?quota": "dra sets no quota. Use `cpus.max` for whole CPUs, or set CPUQuota= on "
+    "the unit.",
+}
+"""Keys that resemble one of ours, but mean something else."""
 _BOUNDS = (
     ("gt", operator.gt, "more than"),
     ("ge", operator.ge, "at least"),
@@ -71,14 +79,33 @@ def _entries(node: Node, shape: Shape, key: Key) -> dict[str, Node]:
     names = list(keys_of(shape.kind)) if shape.is_a(Section) else ["NAME"]
     if isinstance(node.value, list):
         raise ValueError(f"expected keys, found a list. Write `{names[0]}: ...` with no dash.")
-    example = f"{{{names[0]}: {node.value[:40] if key and len(names) > 1 else '...'}}}"
-    if re.match(r"\w+:\S", node.value):
+    if re.match(r"\w+:(?!//)\S", node.value):
         fix = "Put a space after the colon."
     elif not key:
         fix = "A policy starts with `pools:`; `dra init` writes one."
+    elif key[-1] == "cpus" and re.fullmatch(r"\d+([-, ]+\d+)+", node.value):
+        fix = "dra chooses which CPUs. Say how many, as in `cpus: {max: 8}`, or give `numa_nodes`."
+    elif not shape.is_a(Section):
+        fix = f"Write `{key[-1]}: {{NAME: ...}}`."
+    elif name := _key_that_takes(node, shape.kind):
+        fix = f"Write, for example, `{key[-1]}: {{{name}: {node.value}}}`."
     else:
-        fix = f"Write, for example, `{key[-1]}: {example}`."
+        fix = f"Its keys are: {', '.join(names)}."
     raise ValueError(f"expected keys, found {quoted(node.value)}. {fix}")
+
+
+def _key_that_takes(node: Node, section: type[Section]) -> str | None:
+    """The key whose value this probably is. Advice must itself be accepted."""
+    text = str(node.value)
+    if not re.fullmatch(r"[\w/.%:@-]{1,80}", text):
+        return None
+    for name, (_, shape) in keys_of(section).items():
+        # Any text is a path, so it has to look like one.
+        if shape.kind is not Path or text.startswith("/"):
+            with suppress(InputError, ValueError, PolicyKeyError):
+                _section({name: node}, section, (name,))
+                return name
+    return None
 
 
 def _section(entries: dict[str, Node], section: type[Section], key: Key) -> Section:
@@ -103,6 +130,9 @@ def _key_fix(name: str, node: Node, section: type[Section]) -> str:
     known = keys_of(section)
     if re.match(r"\w+:\S", name):
         return "Put a space after the colon."
+    for pattern, advice in _NOT_DRAS.items():
+        if re.fullmatch(pattern, name, re.IGNORECASE):
+            return advice
     if node.value == "" and not closest(name, known):
         return "Inside { }, a value with a comma needs quotes, and decimals take a point."
     homes = [key for key, _, _ in all_keys(Config) if key[-1] == name]

@@ -1,5 +1,6 @@
 """The policy file as typed values. The descriptions reach editors through the JSON Schema."""
 
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
@@ -27,6 +28,7 @@ from dra_daemon.units import MIB
 OTHER = "other"
 """The pool of everything that the policy does not list."""
 MAX_POOLS = 1024
+LOOPBACK = "127.0.0.1"
 
 
 def _doc(text: str) -> Meta:
@@ -114,7 +116,17 @@ class History(Section, frozen=True):
 
 class Metrics(Section, frozen=True):
     textfile: Annotated[Path | None, _doc("A file for node_exporter's textfile collector.")] = None
-    port: Annotated[int | None, Meta(ge=1, le=65535), _doc("A port to serve on loopback.")] = None
+    port: Annotated[int | None, Meta(ge=1, le=65535), _doc("A port to serve them on.")] = None
+    address: Annotated[str, _doc("The IP address of that port.")] = LOOPBACK
+
+    def __post_init__(self) -> None:
+        try:
+            ip_address(self.address)
+        except ValueError:
+            problem = "not an IP address. Write one of this host's, or 0.0.0.0, without the port."
+            raise PolicyKeyError(("address",), problem) from None
+        if self.address != LOOPBACK and not self.port:
+            raise PolicyKeyError(("address",), "nothing is served without a port. Add `port`.")
 
 
 class ScheduledCpus(Section, frozen=True):
@@ -213,6 +225,9 @@ class Config(Section, frozen=True):
         Literal["raise", "hold"], _doc("Whether a memory limit rises when no pool can give.")
     ] = "raise"
     max_writes_per_second: Annotated[float, Meta(gt=0), _doc("Bounds writes to the host.")] = 100.0
+    log_moves: Annotated[
+        Literal["some", "all"], _doc("Log a few moves a minute and sum up the rest, or log all.")
+    ] = "some"
     timezone: Annotated[str | None, _doc("The zone of the schedules; the host's if unset.")] = None
     frl: Annotated[FrlSettings, _doc("Settings of the paper's policy.")] = FrlSettings()
     history: Annotated[History, _doc("The record that reports and replays use.")] = History()

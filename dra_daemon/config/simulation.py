@@ -47,6 +47,9 @@ class Simulation(Section, frozen=True):
     shown_stall: Annotated[
         float, Meta(gt=0, le=1, description="The share of stall on cache that the kernel reports.")
     ] = 1.0
+    noise: Annotated[
+        float, Meta(ge=0, le=1, description="The relative error of each CPU sample, such as 0.02.")
+    ] = 0.0
 
     def __post_init__(self) -> None:
         if self.cpus % self.threads_per_core:
@@ -79,6 +82,9 @@ class Workload(Section, frozen=True):
         Bytes, Meta(description="Bytes a second that it reads once and never again.")
     ] = Bytes(0)
     memory_tasks: Annotated[int, Meta(ge=1, description="Tasks that can stall on memory.")] = 4
+    piles_up: Annotated[
+        bool, Meta(description="Unserved work queues. If false, `cpu` is threads that never rest.")
+    ] = True
 
     def __post_init__(self) -> None:
         if self.job <= 0:

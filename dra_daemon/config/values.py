@@ -241,7 +241,12 @@ class CpuAmount(Amount):
 
     @staticmethod
     def _parse_quantity(text: str) -> int:
-        if not re.fullmatch(NUMBER_PATTERN, text) or not parse_number(text).is_integer():
+        if re.fullmatch(NUMBER_PATTERN, text) and not (cpus := parse_number(text)).is_integer():
+            raise ValueError(
+                f"{quoted(text)} is not a whole number of CPUs. Write {math.ceil(cpus)}; to cap "
+                f"the time used at {cpus:g} CPUs, also set CPUQuota={cpus:.0%} on the unit."
+            )
+        if not re.fullmatch(NUMBER_PATTERN, text):
             raise ValueError(
                 f"{quoted(text)} is not a number of CPUs. "
                 "Write a whole number, such as 4, or a share of the host, such as 25%."

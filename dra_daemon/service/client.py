@@ -10,6 +10,7 @@ import msgspec
 from dra_daemon.errors import DraError, NoPermissionError, NotRunningError
 from dra_daemon.service.protocol import (
     MAX_REQUEST_BYTES,
+    OWNER_SOCKET_NAME,
     SOCKET_NAME,
     Answer,
     Flush,
@@ -35,7 +36,10 @@ def ask(runtime_dir: Path, request: Request, expect: type[Answer], timeout_s: fl
     try:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(timeout_s)
-            connection.connect(str(path))
+            owners = runtime_dir / OWNER_SOCKET_NAME
+            is_owner = os.access(owners, os.W_OK) and not connection.connect_ex(str(owners))
+            if not is_owner:
+                connection.connect(str(path))
             connection.sendall(line + b"\n")
             with connection.makefile("rb") as stream:
                 received = stream.readline()

@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,14 @@ import msgspec
 from dra_daemon.errors import DraError, NoPermissionError
 from dra_daemon.service.listener import Listener, read_until
 from dra_daemon.service.peers import Peer, peer_of
-from dra_daemon.service.protocol import MAX_REQUEST_BYTES, SOCKET_NAME, Reply, Request, plain_number
+from dra_daemon.service.protocol import (
+    MAX_REQUEST_BYTES,
+    OWNER_SOCKET_NAME,
+    SOCKET_NAME,
+    Reply,
+    Request,
+    plain_number,
+)
 
 _REST_PER_SECOND_OF_WORK = 9
 """So unprivileged readers together get at most a tenth of the daemon's time."""
@@ -35,23 +43,25 @@ def _may_change(peer: Peer) -> bool:
 class ControlSocket:
     def __init__(self, runtime_dir: Path, answer: Callable[[Request, Asker], object]) -> None:
         """The caller holds the folder's lock, so a socket found there is stale."""
-        self._path = runtime_dir / SOCKET_NAME
         self._answer = answer
         self._readers_turn = threading.Lock()
         self._readers_rest_until_s = 0.0
-        self._path.unlink(missing_ok=True)
-        bound = socket.socket(socket.AF_UNIX)
-        try:
-            bound.bind(str(self._path))
-            self._path.chmod(0o666)
-        except OSError:
-            bound.close()
-            raise
-        self._listener = Listener(bound, self._serve, lambda client: _may_change(peer_of(client)))
+        with ExitStack() as opened:
+            self._listen(runtime_dir / OWNER_SOCKET_NAME, 0o600, opened)
+            self._listen(runtime_dir / SOCKET_NAME, 0o666, opened)
+            self._opened = opened.pop_all()
 
     def close(self) -> None:
-        self._listener.close()
-        self._path.unlink(missing_ok=True)
+        self._opened.close()
+
+    def _listen(self, path: Path, mode: int, opened: ExitStack) -> None:
+        path.unlink(missing_ok=True)
+        bound = opened.enter_context(socket.socket(socket.AF_UNIX))
+        bound.bind(str(path))
+        opened.callback(path.unlink, missing_ok=True)
+        path.chmod(mode)
+        listener = Listener(bound, self._serve, lambda client: _may_change(peer_of(client)))
+        opened.callback(listener.close)
 
     def _serve(self, connection: socket.socket) -> None:
         reply: Reply[object]

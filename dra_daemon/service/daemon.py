@@ -130,6 +130,7 @@ class Daemon:
         self._exporter.close()
         self._notifier.close()
         self._saver.close(_SAVE_AT_EXIT_S)
+        self._log.sum_up(early=True)
         if let_go and not crashed:
             outcome = "the CPU split stays" if keep_cpus else "the original settings are in force"
             self._log(Event("stopped", f"stopped; {outcome}", {"kept_cpus": keep_cpus}))
@@ -168,12 +169,13 @@ class Daemon:
             with locating(policy_file):
                 self._refuse_what_needs_a_restart(policy_file.config)
                 self._loop.reload(self._effective(policy_file.config, self._orders))
-        except (DraError, OSError) as error:
-            self._reload_error = str(error)
-            message = f"kept the old policy: {error}"
+        except Exception as error:  # Whatever the fault, the loop has changed nothing.
+            cause = str(error) if isinstance(error, DraError | OSError) else repr(error)
+            self._reload_error = cause
+            message = f"kept the old policy: {cause}"
             self._log(Event("reload_failed", message, asker.fields(), "error"), limited=False)
             self._exporter.publish_soon()
-            refusal = DraError(f"{error}\nThe old policy stays in force.")
+            refusal = DraError(f"{cause}\nThe old policy stays in force.")
             refusal.exit_code = getattr(error, "exit_code", refusal.exit_code)
             raise refusal from None
         self._file, self._reload_error = policy_file, None
@@ -214,7 +216,7 @@ class Daemon:
     def _done(self, event: Event, asker: Asker) -> str:
         message = f"{event.message} (asked by {asker.name})"
         signed = Event(event.name, message, {**event.fields, **asker.fields()})
-        self._log(signed)
+        self._log(signed, limited=False)
         self._observer.remember(signed, self._wall_time_s())
         self._exporter.publish_soon()
         return event.message

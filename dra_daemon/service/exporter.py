@@ -31,7 +31,7 @@ class Exporter:
 
     def configure(self, settings: Metrics) -> None:
         old, self._settings = self._settings, settings
-        if settings.port != old.port:
+        if (settings.address, settings.port) != (old.address, old.port):
             self._stop_listening()
         if old.textfile and old.textfile != settings.textfile:
             self._saver.save("old metrics", partial(old.textfile.unlink, missing_ok=True))
@@ -46,7 +46,7 @@ class Exporter:
         if path := self._settings.textfile:
             self._saver.save("metrics", partial(self._write, path, running=True))
         if self._settings.port and not self._listener:
-            self._listen(self._settings.port)
+            self._listen(self._settings.address, self._settings.port)
 
     def close(self) -> None:
         self._stop_listening()
@@ -66,15 +66,18 @@ class Exporter:
     def _write(self, path: Path, running: bool) -> None:
         write_atomically(path, self._page(running), durable=False)
 
-    def _listen(self, port: int) -> None:
+    def _listen(self, address: str, port: int) -> None:
         from dra_daemon.service.metrics import serve_page
 
         try:
-            bound = socket.create_server(("127.0.0.1", port))
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            bound = socket.create_server((address, port), family=family)
             self._listener = Listener(bound, partial(serve_page, self._page))
         except OSError as error:
             if not self._listen_failed:
-                message = f"cannot serve metrics on port {port}: {error}; dra will try again"
+                message = (
+                    f"cannot serve metrics on {address}, port {port}: {error}; dra keeps trying"
+                )
                 self._log(Event("metrics_failed", message, {"port": port}, "warning"))
         self._listen_failed = self._listener is None
 

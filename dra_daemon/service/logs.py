@@ -10,12 +10,12 @@ import time
 import uuid
 from collections.abc import Callable, MutableMapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TextIO
 
 from dra_daemon.config.wording import printable
 from dra_daemon.events import Event
+from dra_daemon.service.repeats import Repeats
 from dra_daemon.service.threads import start_thread
 
 # structlog loads rich if it can, for tracebacks that we never ask for: 5 MiB and 50 ms.
@@ -27,8 +27,6 @@ if _rich_was_unloaded:
 
 Entry = MutableMapping[str, Any]
 
-REPEATS_PER_WINDOW = 3
-WINDOW_S = 60.0
 MOST_WAITING = 2000
 JOURNAL_SOCKET = "/run/systemd/journal/socket"
 _PRIORITIES = {"error": 3, "warning": 4, "info": 6}
@@ -147,19 +145,13 @@ def _journal_logger(spool: _Spool) -> Any:
     return structlog.wrap_logger(spool, steps).bind()
 
 
-@dataclass
-class _Window:
-    started_s: float
-    seen: int = 0
-
-
 class Log:
     """Safe from any thread. A log that cannot be written never holds the daemon up."""
 
     def __init__(self, stream: TextIO, now_s: Callable[[], float] = time.monotonic) -> None:
         self._now_s = now_s
         self._lock = threading.Lock()
-        self._windows: dict[tuple[str, object], _Window] = {}
+        self._repeats = Repeats()
         self._counts: dict[str, int] = {}
         self._lost = 0
         self._spool = _Spool(structlog.WriteLogger(stream))
@@ -173,21 +165,25 @@ class Log:
 
     def __call__(self, event: Event, *, limited: bool = True) -> bool:
         """False if the event was dropped as a repeat."""
+        self.sum_up()
         with self._lock:
             self._counts[event.name] = self._counts.get(event.name, 0) + 1
-            suppressed = self._admit(event) if limited and event.level != "info" else 0
-        if suppressed is None:
-            return False
-        if self._spool.waiting.qsize() < MOST_WAITING:
-            self._report_losses()
-            self._send(event, **({"suppressed": suppressed} if suppressed else {}))
-        else:
-            with self._lock:
-                self._lost += 1
-        return True
+            suppressed = self._repeats.admit(event, self._now_s()) if limited else 0
+        if suppressed is not None:
+            self._offer(event, **({"suppressed": suppressed} if suppressed else {}))
+        return suppressed is not None
+
+    def sum_up(self, early: bool = False) -> None:
+        """Once a minute, say what was dropped. Call it often: no further event may come."""
+        with self._lock:
+            is_due = early or self._repeats.is_due(self._now_s())
+            summary = self._repeats.close_window() if is_due else None
+        if summary:
+            self._offer(summary)
 
     def close(self) -> None:
         """Waits until everything is written, so let go of the host first."""
+        self.sum_up(early=True)
         self._report_losses()
         self._spool.close()
 
@@ -195,6 +191,14 @@ class Log:
         """By event name, suppressed repeats included."""
         with self._lock:
             return dict(self._counts)
+
+    def _offer(self, event: Event, **extra: int) -> None:
+        if self._spool.waiting.qsize() < MOST_WAITING:
+            self._report_losses()
+            self._send(event, **extra)
+        else:
+            with self._lock:
+                self._lost += 1
 
     def _send(self, event: Event, **extra: int) -> None:
         fields = {"event": event.name, "message": event.message, **event.fields, **extra}
@@ -206,14 +210,3 @@ class Log:
         if lost:
             message = f"the log was blocked, and {lost} of its events are lost"
             self._send(Event("log_overflow", message, {"lost": lost}, "warning"))
-
-    def _admit(self, event: Event) -> int | None:
-        """None to drop a repeat; otherwise how many were dropped since the last one shown."""
-        now_s = self._now_s()
-        window = self._windows.setdefault((event.name, event.fields.get("pool")), _Window(now_s))
-        dropped = 0
-        if now_s - window.started_s >= WINDOW_S:
-            dropped = max(0, window.seen - REPEATS_PER_WINDOW)
-            window.started_s, window.seen = now_s, 0
-        window.seen += 1
-        return dropped if window.seen <= REPEATS_PER_WINDOW else None

@@ -19,6 +19,7 @@ from dra_daemon.service.tally import Tally
 from dra_daemon.service.threads import Saver
 
 RECENT_MOVES = 5
+_MOVE_EVENTS = ("move", "idle_class", "split")
 _STATUS_LINE_EVERY_S = 2.0
 """Each one wakes PID 1."""
 
@@ -48,9 +49,11 @@ class Observer:
         if not self.is_current():
             self._describe(look)
         for event in look.events:
-            if self._log(event):
+            unlimited = event.name in _MOVE_EVENTS and self._loop.config.log_moves == "all"
+            if self._log(event, limited=not unlimited) or event.level == "info":
                 self.remember(event, look.sample.wall_time_s)
         if self.tally.add(look) or (not self.tally.elapsed_s and self.tally.close_second()):
+            self._log.sum_up()
             if self._recording:
                 self._recording.add_row(look, self.tally)
             if self._line_stale and self._notifier.enabled:

@@ -7,6 +7,8 @@ from msgspec import Meta, Struct
 from dra_daemon.events import Event, Resource
 
 SOCKET_NAME = "control.sock"
+OWNER_SOCKET_NAME = "owner.sock"
+"""The same service for the daemon's own user only, so that no other can fill its queue."""
 MAX_REQUEST_BYTES = 4096
 
 Answer = TypeVar("Answer")

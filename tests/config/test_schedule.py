@@ -64,10 +64,10 @@ def test_variants_are_the_combinations_that_occur_and_later_rules_win(read):
     )
     pools = [variant.pools["batch"] for variant in variants(config)]
     assert sorted((pool.weight, pool.cpus.min.value, pool.cpus.max.value) for pool in pools) == [
-        (1, 1, 2),
-        (1, 1, 8),
+        (1, 0, 2),
+        (1, 0, 8),
         (2, 4, 8),
-        (3, 1, 8),
+        (3, 0, 8),
         (3, 4, 8),
     ]
 

@@ -1,10 +1,11 @@
 import datetime
+import errno
 import json
 import os
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import click
 import msgspec
@@ -169,7 +170,23 @@ def test_anyone_may_read_but_only_root_may_change(site):
     with ExitStack() as silent:
         for _ in range(MAX_UNTRUSTED_CLIENTS + 2):
             silent.enter_context(connect_as_nobody())
-        assert "paused" in site.dra("pause")
+        assert "paused" in send(connect(site), b'{"command":"pause"}\n')["answer"]
+
+        # Idle connections, until the socket's queue takes no more.
+        os.seteuid(NOBODY)
+        try:
+            with silent.enter_context(socket.socket(socket.AF_UNIX)) as client:
+                assert client.connect_ex(str(site.runtime_dir / "owner.sock")) == errno.EACCES
+            with suppress(BlockingIOError):
+                for _ in range(600):
+                    client = silent.enter_context(socket.socket(socket.AF_UNIX))
+                    client.setblocking(False)
+                    client.connect(str(site.runtime_dir / "control.sock"))
+        finally:
+            os.seteuid(0)
+        assert "resumed" in site.dra("resume")
+        (site.runtime_dir / "control.sock").unlink()
+        assert site.status()["mode"] == "live"
 
 
 def test_solaris_credentials_come_from_getpeerucred_and_are_freed():

@@ -35,7 +35,7 @@ def test_by_default_it_has_no_network_socket_and_starts_no_program(site):
 
 
 def test_its_memory_does_not_grow_with_looks_and_moves(site):
-    site.write(speed=0)
+    site.write(log_moves="all", speed=0)
     daemon = site.run("--duration", "2400", python=("-c", COUNTING))
     blocks = [int(line.split()[1]) for line in daemon.lines if line.startswith("blocks")]
     # Batches of lessons and history fill and empty, but a leak would raise the least.

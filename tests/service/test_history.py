@@ -13,7 +13,7 @@ from dra_daemon.service.history.format import COLUMNS, Chunk, Setting, encode_fr
 from dra_daemon.service.history.past import parse_moment
 from dra_daemon.service.history.reader import read_history
 from dra_daemon.units import GIB
-from support.daemon import POOLS
+from support.daemon import POOLS, eventually
 
 
 def append(files, first_s, pools=("web",), limits=History()):  # noqa: B008
@@ -43,7 +43,9 @@ def test_a_dry_run_records_demand_both_allocations_moves_and_values(site):
         ("dry-run", 8)
     ]
     moves = [timed.event.message for timed in recording.events if timed.event.name == "move"]
-    assert moves == [event["message"] for event in daemon.events("move")]
+    logged = [event["message"] for event in daemon.events("move")]
+    assert logged == moves[:3]
+    assert [event["moves"] for event in daemon.events("left_out")] == [len(moves) - 3]
     assert len(recording.explanations) >= 4
     assert recording.explanations[-1].markets[0].pools[0].curve
 
@@ -147,3 +149,15 @@ def test_a_time_outside_the_history_is_told_its_nearer_end(site):
         read_history(site.state_dir, until_s=start_s - 60)
     with pytest.raises(DraError, match="ends at"):
         read_history(site.state_dir, since_s=start_s + 60)
+
+
+def test_what_could_not_be_written_is_written_later(site):
+    site.state_dir.mkdir()
+    obstacle = site.state_dir / "history"
+    obstacle.touch()
+    daemon = site.start()
+    flush_history(site.runtime_dir)
+    daemon.await_event("save_failed")
+    obstacle.unlink()
+    eventually(lambda: flush_history(site.runtime_dir) or daemon.events("save_recovered"))
+    assert read_history(site.state_dir).events[0].event.name == "split"

@@ -60,7 +60,7 @@ def test_a_journal_that_reads_nothing_is_sent_nothing_more(journal):
     stream, listener, sent = journal
     with closing(Log(stream)) as log:
         for _ in range(50):
-            log(MOVE)
+            log(MOVE, limited=False)
         time.sleep(0.2)
         sent_while_stalled = len(sent)
         for _ in range(50):
@@ -96,7 +96,6 @@ def test_repeated_trouble_is_limited_per_pool_and_counted():
     log = Log(stream := io.StringIO(), lambda: now_s)
     for now_s in range(61):
         log(Event("write_failed", f"attempt {now_s}", {"pool": "web"}, "warning"))
-        log(MOVE)
     log(Event("write_failed", "first", {"pool": "db"}, "warning"))
     log.close()
     lines = [json.loads(line) for line in stream.getvalue().splitlines()]
@@ -106,8 +105,36 @@ def test_repeated_trouble_is_limited_per_pool_and_counted():
         ("attempt 60", 57),
         ("first", None),
     ]
-    assert len(lines) - len(failures) == 61
-    assert log.counts() == {"write_failed": 62, "move": 61}
+    assert log.counts() == {"write_failed": 62}
+
+
+def logged(events, then_s):
+    now_s = 0
+    log = Log(stream := io.StringIO(), lambda: now_s)
+    for event in events:
+        log(event)
+    now_s = then_s
+    log.sum_up()
+    log(Event("last", "last"))
+    log.close()
+    return [json.loads(line) for line in stream.getvalue().splitlines()]
+
+
+def test_a_busy_minute_is_a_few_moves_and_one_line_for_the_rest():
+    def move(resource):
+        return Event("move", "moved", {"resource": resource, "from": "batch", "to": "web"})
+
+    *moves, summary, _ = logged([move("cpu")] * 733 + [move("memory")], then_s=60)
+    assert [line["resource"] for line in moves] == ["cpu", "cpu", "cpu", "memory"]
+    assert summary["message"].endswith("730 x move (730 cpu from batch to web)")
+
+
+def test_each_unit_is_a_subject_but_ever_new_ones_do_not_flood():
+    events = [Event("unconfined", "", {"unit": f"run-{n}.scope"}, "warning") for n in range(500)]
+    *units, _, summary = logged(events, then_s=59)
+    assert [line["unit"] for line in units] == [f"run-{n}.scope" for n in range(50)]
+    assert summary["count"] == 450
+    assert len(summary["message"]) < 200
 
 
 def test_a_log_that_cannot_be_written_raises_nothing():
@@ -123,7 +150,9 @@ def test_a_pipe_that_nobody_reads_holds_nothing_up_and_losses_are_counted():
     reader, writer = os.pipe()
     with os.fdopen(reader) as pipe, os.fdopen(writer, "w") as stream:
         log = Log(stream)
-        logging = threading.Thread(target=lambda: [log(MOVE) for _ in range(2 * MOST_WAITING)])
+        logging = threading.Thread(
+            target=lambda: [log(MOVE, limited=False) for _ in range(2 * MOST_WAITING)]
+        )
         logging.start()
         logging.join(20)
         assert not logging.is_alive()

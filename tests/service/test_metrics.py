@@ -24,8 +24,8 @@ def value(page, name, **labels):
     return found
 
 
-def get(port, path):
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=10)
+def get(port, path, address="127.0.0.1"):
+    connection = http.client.HTTPConnection(address, port, timeout=10)
     connection.request("GET", path)
     with connection.getresponse() as response:
         return response.status, response.read().decode()
@@ -79,3 +79,13 @@ def test_alerts_dashboard_and_docs_name_only_metrics_that_exist(site):
 
     documented = re.findall(r"`(dra_\w+)", (ROOT / "docs/monitoring.md").read_text())
     assert set(documented) == {one.name for one in exported}
+
+
+def test_the_listener_binds_only_to_the_address_named(site):
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+        site.write(metrics={"port": port, "address": "127.0.0.2"})
+        daemon = site.start()
+        site.status()
+        assert value(get(port, "/metrics", "127.0.0.2")[1], "dra_running") == 1
+    assert not daemon.events("metrics_failed")

@@ -87,19 +87,24 @@ class Recorder:
         moments_s = [time_s for time_s, _ in self._times]
         moments_s += [timed.time_s for timed in self._events]
         moments_s += [explanation.time_s for explanation in self._explanations]
-        if not (self._setting and moments_s):
-            return
+        if self._setting and moments_s:
+            self._unwritten.append(
+                (self._take_chunk(self._setting), min(moments_s), max(moments_s))
+            )
+        if self._unwritten:
+            self._saver.save("history", self._write)
+
+    def _take_chunk(self, setting: Setting) -> Chunk:
         chunk = Chunk(
-            self._setting,
+            setting,
             np.array(self._times, TIME_TYPE).tobytes(),
             np.moveaxis(np.array(self._rows, VALUE_TYPE), 0, -1).tobytes(),
             list(self._events),
             self._explanations,
         )
-        self._unwritten.append((chunk, min(moments_s), max(moments_s)))
         self._times, self._rows, self._explanations = [], [], []
         self._events.clear()
-        self._saver.save("history", self._write)
+        return chunk
 
     def _add_explanation(self, with_curves: bool) -> None:
         explanation = self._explain(with_curves)
@@ -111,7 +116,11 @@ class Recorder:
     def _write(self) -> None:
         while self._unwritten:
             chunk, first_s, last_s = self._unwritten.popleft()
-            self._files.append(encode_frame(chunk, first_s, last_s), last_s, self.limits)
+            try:
+                self._files.append(encode_frame(chunk, first_s, last_s), last_s, self.limits)
+            except OSError:
+                self._unwritten.appendleft((chunk, first_s, last_s))
+                raise
 
 
 class _Shown:
