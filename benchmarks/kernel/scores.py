@@ -1,0 +1,66 @@
+"""What one run cost, from the waits that its jobs timed and the CPU that its pools used."""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+
+from dra_daemon.units import parse_cpu_list
+
+
+@dataclass(frozen=True)
+class Score:
+    cost: float
+    """Σ weight × waiting tasks, less the spinning threads that no CPU could have served."""
+    waiting: dict[str, float]
+    used: dict[str, float]
+    p99_wait_ms: float
+    """Of the heaviest pool."""
+    spare_share: float
+    """How much of what the jobs left over went to the spinning threads."""
+
+
+class Record:
+    def __init__(self, run):
+        self.run, self.folder = run, run.folder
+        self.result = json.loads((self.folder / "result.json").read_text())
+        self.times_s = np.array([second["time_s"] for second in self.result["seconds"]])
+
+    def series(self, pool, file):
+        return [second["pools"][pool.name][file] for second in self.result["seconds"]]
+
+    def used_s(self, pool):
+        return np.array([int(text.split()[1]) / 1e6 for text in self.series(pool, "cpu.stat")])
+
+    def cpu_counts(self, pool):
+        lists = self.series(pool, "cpuset.cpus.effective")
+        return np.array([len(parse_cpu_list(text)) or self.run.scenario.cpus for text in lists])
+
+    def waits_s(self, pool, first_s, last_s):
+        arrivals_s = np.fromfile(self.folder / f"{pool.name}.arrivals")
+        return np.fromfile(self.folder / pool.name)[(arrivals_s >= first_s) & (arrivals_s < last_s)]
+
+    def score(self, first_s, last_s):
+        """The times are the scenario's, not the run's."""
+        first_s, last_s = first_s - self.run.first_s, last_s - self.run.first_s
+        scenario, elapsed_s = self.run.scenario, self.times_s[last_s] - self.times_s[first_s]
+        used = {
+            pool.name: float(np.ptp(self.used_s(pool)[[first_s, last_s]]) / elapsed_s)
+            for pool in scenario.pools
+        }
+        spare = scenario.cpus - sum(used[pool.name] for pool in scenario.pools if pool.demand)
+        waiting = {
+            pool.name: float(self.waits_s(pool, first_s, last_s).sum() / (last_s - first_s))
+            if pool.demand
+            else min(pool.threads, spare) - used[pool.name]
+            for pool in scenario.pools
+        }
+        heaviest = scenario.heaviest
+        waits_s = self.waits_s(heaviest, first_s, last_s) if heaviest.demand else [np.nan]
+        return Score(
+            sum(pool.weight * waiting[pool.name] for pool in scenario.pools),
+            waiting,
+            used,
+            1000 * float(np.quantile(waits_s, 0.99)),
+            sum(used[pool.name] for pool in scenario.pools if pool.threads) / spare,
+        )

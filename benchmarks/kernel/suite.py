@@ -1,0 +1,25 @@
+"""Which runs a comparison needs."""
+
+import contenders
+from guests import Run
+from scenarios import ALL
+
+SCORED_S = (48, 60)
+"""dra starts at 0, knowing nothing. The others learn nothing, and only need queues to form."""
+LEAD_IN_S = {"dra": SCORED_S[0], "dra-prior": 6}
+SEEDS = {"6.12": (1, 2, 3), "6.1": (1,)}
+EVERYONE = (*contenders.CONTROLS, *contenders.FENCES, *contenders.DRA)
+
+
+def boots(names, wanted=EVERYONE, seeds=SEEDS):
+    """The runs of one scenario, kernel and seed at a time."""
+    for kernel, numbers in seeds.items():
+        for seed in numbers:
+            for name in names:
+                chosen = contenders.applicable(ALL[name], wanted)
+                yield [run_of(name, contender, seed, kernel) for contender in chosen]
+
+
+def run_of(name, contender, seed, kernel):
+    first_s, last_s = SCORED_S
+    return Run(name, ALL[name], contender, seed, kernel, first_s - LEAD_IN_S.get(contender, 2), last_s)
