@@ -1,5 +1,6 @@
 """What would fight dra, or keep a pool from using what it is given."""
 
+import math
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -40,16 +41,19 @@ def rival_programs(
         )
 
 
-def cpu_quotas(name: str, folder: Path, mount: Path) -> Iterator[Finding]:
-    """A quota on the pool, above it or inside it."""
+def cpu_quotas(name: str, folder: Path, mount: Path, most_cpus: int) -> Iterator[Finding]:
+    """A quota on an exclusive pool, above it or inside it, that would strand a CPU of its own."""
     levels = [*ancestry(mount, folder)[1:-1], *subtree(folder)]
-    quotas = [(cpus, level) for level in levels if (cpus := _quota_cpus(level))]
+    quotas = [
+        (cpus, level) for level in levels if (cpus := _quota_cpus(level)) and cpus <= most_cpus - 1
+    ]
     if quotas:
         cpus, level = quotas[0]
         more = f" (and {len(quotas) - 1} more)" if len(quotas) > 1 else ""
         yield _conflict(
             f"Pool {name}: /{level.relative_to(mount)} has a CPU quota of {cpus:.0%}{more}, so "
-            "it cannot use CPUs beyond that. Remove its CPUQuota (cpu.max), and set `cpus.max`."
+            f"it cannot use CPUs beyond that. Set `cpus.max` to {math.ceil(cpus)}, or remove its "
+            "CPUQuota (cpu.max)."
         )
 
 

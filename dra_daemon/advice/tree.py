@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from dra_daemon.backends.linux.cgroup import ancestry
+from dra_daemon.backends.linux.files import read_once
 from dra_daemon.config.schema import Config
 
 
@@ -16,6 +17,10 @@ def children(folder: Path) -> list[Path]:
 
 def subtree(folder: Path) -> Iterator[Path]:
     return (Path(path) for path, _, _ in os.walk(folder))
+
+
+def has_tasks(folder: Path) -> bool:
+    return b"populated 1" in read_once(folder / "cgroup.events")
 
 
 def units(folder: Path) -> Iterator[Path]:

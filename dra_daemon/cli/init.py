@@ -17,8 +17,8 @@ from dra_daemon.errors import DraError
 def init(config_path: Path, only_print: bool) -> None:
     """Write a policy for this host, in dry-run.
 
-    Its pools are the host's slices and busy services, or its processor sets, watched for a second.
-    An existing file is never overwritten.
+    Its pools are the host's slices and services, or its processor sets, with weights guessed from
+    their names. An existing file is never overwritten.
     """
     from dra_daemon.advice.discover import discover
     from dra_daemon.advice.draft import chosen, draft
@@ -33,12 +33,12 @@ def init(config_path: Path, only_print: bool) -> None:
             "Edit it, or see a fresh draft with `dra init --print`."
         )
     found = discover(Roots(**given_roots()))
-    text = draft(found.candidates, found.cores)
+    text = draft(found)
     if only_print:
         click.echo(text, nl=False)
         return
     _create(config_path, text)
-    pools = chosen(found.candidates, found.cores)
+    pools = chosen(found)
     targets = ", ".join(pool.target for pool in pools)
     click.echo(f"Wrote {config_path}, in dry-run. Pools: {targets or 'none found; add yours'}.")
     for drop_in in policy_files(config_path)[1:]:
@@ -46,10 +46,10 @@ def init(config_path: Path, only_print: bool) -> None:
     if config_path == DEFAULT_CONFIG:
         uses_systemd = all(pool.key == "unit" for pool in pools)
         start = "`systemctl reload-or-restart dra`" if uses_systemd else "start or reload dra"
-        click.echo(f"Set the weights, run `dra check`, then {start}.")
+        click.echo(f"Review the weights, run `dra check`, then {start}.")
     else:
         click.echo(
-            f"Set the weights, then run `dra check --config {shlex.quote(str(config_path))}`."
+            f"Review the weights, then run `dra check --config {shlex.quote(str(config_path))}`."
         )
 
 

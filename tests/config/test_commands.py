@@ -12,6 +12,7 @@ pools:
   web:
     cpus: {min: 4}
   batch: {}
+exclusive: true
 """
 TRACE = "time,pool,cpu\n0,web,1\n0,batch,1\n10,web,1\n"
 
@@ -71,6 +72,7 @@ def test_init_and_check_look_where_the_backend_does(tmp_path, monkeypatch):
         monkeypatch.setenv(variable, folder)
     path = tmp_path / "dra.yaml"
     assert "Pools: /web." in run("init", "--config", path).stdout
+    path.write_text(path.read_text() + "exclusive: true")
     assert "quota" in run("check", "--config", path).stdout.lower()
 
 
