@@ -5,12 +5,15 @@ import time
 from bisect import insort
 from collections.abc import Callable
 from pathlib import Path
+from random import Random
 
 import numpy as np
 from msgspec.structs import replace
 
 from dra_daemon.arrays import Flags, Floats
 from dra_daemon.backends.interface import (
+    DEFAULT_WEIGHT,
+    IDLE,
     Change,
     Holdings,
     Host,
@@ -21,10 +24,11 @@ from dra_daemon.backends.interface import (
 )
 from dra_daemon.config.schema import OTHER, Config
 from dra_daemon.errors import PolicyKeyError
+from dra_sim.kernel import Kernel
 from dra_sim.layout import Layout, host_of, simulation_of
-from dra_sim.ledger import Allocation, Ledger
+from dra_sim.ledger import Ledger
 from dra_sim.scenario import Scenario, scenario_of
-from dra_sim.settings import Fault, Faults, Settings
+from dra_sim.settings import Fault, Faults, Kind, Settings
 from dra_sim.workload import PRESSURE_TASKS, UNCONFINED_CPUS, Grant, Stretch, Watch
 
 __all__ = ["Fault", "SimulatedBackend"]
@@ -81,11 +85,12 @@ class SimulatedBackend:
         self._measure_pools([pool.name for pool in host.pools])
         self._host_changed = False
 
-        def forbidden(name: str, is_cpus: bool) -> bool:
+        def forbidden(name: str, kind: Kind) -> bool:
             if name not in config.pools and name != OTHER:
                 return True
             pool = config.pool(name)
-            return not (config.writes_to(name) and (pool.cpus if is_cpus else pool.memory))
+            managed = {"cpus": pool.cpus, "weight": config.shares(name), "memory": pool.memory}
+            return not (config.writes_to(name) and managed[kind])
 
         self._settings.restore(forbidden)
         self._changed()
@@ -97,9 +102,11 @@ class SimulatedBackend:
     @property
     def holdings(self) -> Holdings:
         if self._holdings is None:
-            cpus, limits = self._settings.cpus, self._settings.memory_limit_bytes
+            settings, rows = self._settings, self._rows
             self._holdings = Holdings(
-                tuple([cpus[row] for row in self._rows]), tuple([limits[row] for row in self._rows])
+                tuple([settings.cpus[row] for row in rows]),
+                tuple([settings.memory_limit_bytes[row] for row in rows]),
+                tuple([settings.weights[row] for row in rows]),
             )
         return self._holdings
 
@@ -121,6 +128,8 @@ class SimulatedBackend:
                 (self._zeros if stalled is None else stalled)[columns],
             )
         busy, waiting = busy[columns], waiting[columns]
+        if self._simulation.noise:
+            busy, waiting = self._noisy(busy), self._noisy(waiting)
         if settings.gone:
             busy, waiting = busy * self._measured, waiting * self._measured
         failures, settings.failures, settings.has_news = tuple(settings.failures), [], False
@@ -178,8 +187,12 @@ class SimulatedBackend:
         self._interrupted = True
 
     def restore(self, keep_cpus: bool = False) -> None:
+        def unsafe_unattended(pool: str, kind: Kind) -> bool:
+            weight = self._settings.weights[self._settings.rows[pool]]
+            return kind == "memory" or (kind == "weight" and weight == IDLE)
+
         if self._started:
-            self._settings.restore(lambda _, is_cpus: not (is_cpus and keep_cpus))
+            self._settings.restore(unsafe_unattended if keep_cpus else lambda *_: True)
             self._changed()
 
     def close(self) -> None:
@@ -219,7 +232,12 @@ class SimulatedBackend:
         self._means = self._zeros, self._zeros, None, None
         self._armed_from_step = np.zeros(len(model.pools), np.int64)
         self._settled_cpus = list(first.cpus)
+        self._rng = Random(self._scenario.seed)
         self._started = True
+
+    def _noisy(self, readings: Floats) -> Floats:
+        errors = [self._rng.gauss(1, self._simulation.noise) for _ in readings]
+        return readings * np.maximum(errors, 0.0)
 
     def _host(self, config: Config) -> Host:
         facts = {pool.name: pool for pool in self._layout.host.pools}
@@ -234,6 +252,7 @@ class SimulatedBackend:
     def _reset(self, pool: str, cpus: frozenset[int]) -> None:
         self._settings.memory_limit_bytes[self._settings.rows[pool]] = None
         self._settings.cpus[self._settings.rows[pool]] = cpus
+        self._settings.weights[self._settings.rows[pool]] = DEFAULT_WEIGHT
         self._measure_pools([self.model.pools[row] for row in self._rows])
         self._host_changed = True
         self._changed()
@@ -249,11 +268,13 @@ class SimulatedBackend:
     def _settle(self) -> Grant:
         """Put the writes since the last step into effect. Only their net change counts."""
         settings = self._settings
-        shares, limits = settings.shares(), settings.memory_limit_bytes
-        self.ledger.allocate(Allocation(self.step, shares, tuple([n or 0 for n in limits])))
+        lists, limits = settings.cpus, settings.memory_limit_bytes
+        self.ledger.allocate(self.step, lists, tuple([n or 0 for n in limits]))
+        overlap = sum(map(len, lists)) > len(frozenset().union(*lists))
         self._grant = grant = Grant(
-            np.array([share or UNCONFINED_CPUS for share in shares], float),
+            np.array([len(cpus) or UNCONFINED_CPUS for cpus in lists], float),
             np.array([math.inf if limit is None else limit for limit in limits], float),
+            kernel=Kernel(lists, settings.weights, self._rng) if overlap else None,
         )
         if self._simulation.cold_cache:
             pairs = zip(settings.cpus, self._settled_cpus, strict=True)

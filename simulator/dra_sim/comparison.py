@@ -94,6 +94,8 @@ def print_built_in(name: str) -> None:
 def _usual_policies(scenario: Scenario) -> tuple[str, ...]:
     if scenario.policies:
         return scenario.policies
+    if scenario.shares:
+        return "dra", *variants("kernel")
     shared = ("shared",) if unpartitioned.applies_to(scenario.model()) else ()
     return tuple(dict.fromkeys((scenario.config.policy, "static", "reactive", *shared)))
 

@@ -51,10 +51,27 @@ class JobQueue:
             self._admit()
         return shown + hidden, busy, shown
 
+    def wanted_cpus(self, arrivals: int) -> float:
+        """The most that it could keep busy in the next step."""
+        unstarted = self._without_thread + arrivals
+        work = sum(self._ends) - len(self._ends) * self._progress + unstarted * self._job_steps
+        return min(work, len(self._ends) + unstarted, self._threads)
+
     def _admit(self) -> None:
         if self._without_thread and len(self._ends) < self._threads:
             self._without_thread -= 1
             self._ends.append(self._progress + self._job_steps)
+
+
+class BusyThreads:
+    """In place of a queue, where nothing piles up: `arrivals` threads that want a CPU each."""
+
+    def step(self, arrivals: int, cpus: float, speed: float = 1.0) -> tuple[float, float, float]:
+        waiting = max(arrivals - cpus, 0.0)
+        return waiting, arrivals - waiting, waiting
+
+    def wanted_cpus(self, arrivals: int) -> float:
+        return arrivals
 
 
 class JobQueues(CpuQueues):
@@ -66,7 +83,7 @@ class JobQueues(CpuQueues):
             raise _too_large("it lasts more than 7 days")
         work = trace.cpu.window(0, self.steps).cumsum(axis=0)
         arrived = np.floor(work * self.jobs_per_work + 0.5)
-        if arrived[-1:].sum() > MOST_JOBS:
+        if arrived[-1:, self.piles_up].sum() > MOST_JOBS:
             raise _too_large(f"it has more than {MOST_JOBS:,} jobs")
         self._counts: Counts = np.diff(arrived, axis=0, prepend=0).astype(np.int64)
         self._queues = [self._empty_queue(pool) for pool in range(len(self.pools))]
@@ -74,8 +91,16 @@ class JobQueues(CpuQueues):
     def advance(self, steps: int, grant: Grant, watch: Watch) -> Stretch:
         cpus = np.minimum(grant.cpus, self.usable_cpus)
         speeds = np.ones(len(cpus)) if grant.lost_cpus is None else 1 - grant.lost_cpus / grant.cpus
-        inputs = self._counts[self.step].tolist(), cpus.tolist(), speeds.tolist()
-        waiting, busy, shown = np.array([*map(JobQueue.step, self._queues, *inputs)]).T[:, None]
+        counts = self._counts[self.step].tolist()
+        if grant.kernel:
+            wants = [queue.wanted_cpus(n) for queue, n in zip(self._queues, counts, strict=True)]
+            cpus = np.minimum(cpus, grant.kernel.available(np.minimum(wants, cpus).tolist()))
+        inputs = counts, cpus.tolist(), speeds.tolist()
+        outcomes = [queue.step(*own) for queue, *own in zip(self._queues, *inputs, strict=True)]
+        waiting, busy, shown = np.array(outcomes).T[:, None]
+        if grant.kernel:
+            queued = grant.kernel.wakeup_waiting(busy) * self.piles_up
+            waiting, shown = waiting + queued, np.minimum(shown + queued, self.threads - busy)
         self.step += 1
         return Stretch(waiting, busy, shown)
 
@@ -88,7 +113,9 @@ class JobQueues(CpuQueues):
 
         return cost
 
-    def _empty_queue(self, pool: int) -> JobQueue:
+    def _empty_queue(self, pool: int) -> JobQueue | BusyThreads:
+        if not self.piles_up[pool]:
+            return BusyThreads()
         return JobQueue(float(1 / self.jobs_per_work[pool]), int(self.threads[pool]))
 
 

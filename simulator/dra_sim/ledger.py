@@ -1,6 +1,7 @@
 """The score of one run: weighted waiting, plus the cost of every unit moved."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +18,18 @@ class Allocation(NamedTuple):
     """From `step` on, by pool. A resource that is not managed is 0."""
 
     step: int
-    cpus: tuple[float, ...]
+    cpus: tuple[int, ...]
     memory_bytes: tuple[int, ...]
 
 
 def warmup_steps(config: Config, model: WorkloadModel) -> int:
     return round(config.simulation.warmup / model.step_s) if config.simulation else 0
+
+
+def sharing_rows(config: Config, model: WorkloadModel) -> list[int]:
+    """The pools that share CPUs, heaviest first."""
+    rows = [row for row, name in enumerate(model.pools) if config.shares(name) and not model.slots]
+    return sorted(rows, key=lambda row: -config.pool(model.pools[row]).weight)
 
 
 def prices_of(config: Config, model: WorkloadModel) -> Prices:
@@ -63,6 +70,8 @@ class Ledger:
             [default.cpu if cost.cpu is None else cost.cpu for cost in own],
             [default.memory if cost.memory is None else cost.memory for cost in own],
         )
+        self._sharing = sharing_rows(config, model)
+        self._lists: Sequence[frozenset[int]] = ()
         self._unscored: list[Floats] = []
         self._step = self._unscored_steps = 0
         self._task_steps = np.zeros(len(model.pools))
@@ -75,12 +84,36 @@ class Ledger:
         if self._unscored_steps >= BATCH_STEPS:
             self._score()
 
-    def allocate(self, allocation: Allocation) -> None:
-        if not self._uncharged or allocation[1:] != self._uncharged[-1][1:]:
-            self._uncharged.append(allocation)
+    def allocate(self, step: int, lists: Sequence[frozenset[int]], memory: tuple[int, ...]) -> None:
+        """From `step` on the pools may run on these CPUs, and have this many bytes."""
+        allocation = Allocation(step, tuple(map(len, lists)), memory)
+        if not self.allocations or allocation[1:] != self.allocations[-1][1:]:
             self.allocations.append(allocation)
-            if len(self._uncharged) >= BATCH_STEPS:
-                self._charge()
+        if self._sharing:
+            allocation = allocation._replace(cpus=self._cross_fences(step, lists))
+        self._uncharged.append(allocation)
+        if len(self._uncharged) >= BATCH_STEPS:
+            self._charge()
+
+    def _cross_fences(self, step: int, lists: Sequence[frozenset[int]]) -> tuple[int, ...]:
+        """Charge the fences that moved. Returns what is left to charge as a split's counts.
+
+        In that split the shared CPUs are all the heaviest sharing pool's.
+        """
+        heaviest, costs = self._sharing[0], self._transfer_costs[0]
+        before, self._lists = self._lists or lists, tuple(lists)
+        shared, shared_before = (
+            frozenset().union(*(each[row] for row in self._sharing)) for each in (lists, before)
+        )
+        # Pools of one weight have one fence, which is paid for once.
+        fences = {(before[row], lists[row]): row for row in self._sharing}
+        for (old, new), row in fences.items() if step >= self.first_step else ():
+            crossed = abs(len(new & shared_before) - len(old & shared)) / self._unit_sizes[0]
+            self._moved_units += crossed
+            self._transfer_cost += crossed * (costs[row] + costs[heaviest])
+        counts = [len(cpus - shared) for cpus in lists]
+        counts[heaviest] = len(shared)
+        return tuple(counts)
 
     def waiting(self) -> tuple[Floats, float]:
         """Waiting tasks summed over steps: by pool, and weighted over all."""

@@ -26,9 +26,16 @@ if TYPE_CHECKING:
 
 _INTERNAL_FIELDS = ("step_s", "allocations")
 _FORMULA_SIGNS = ("=", "+", "-", "@")
+_KERNEL_CAVEAT = (
+    "These figures are simulated. Only pools that share are charged for waiting at\n"
+    "wake-up, which flatters a split. A real kernel may rank them differently."
+)
 _MEANINGS = {
     "static": "the best fixed split",
-    "shared": "no partition, cpu.weight",
+    "kernel-none": "no controls",
+    "kernel-weights": "CPUWeight by weight",
+    "kernel-idle": "the same, lightest idle",
+    "shared": "no partition, ideal weights",
     "bound": "the limit for any policy",
 }
 
@@ -71,6 +78,8 @@ def print_table(scenario: Scenario, results: Sequence[Result]) -> None:
     console = plain_console()
     console.print(printable(headline(scenario)), table, sep="\n")
     console.print("Cost is weighted waiting tasks plus the cost of moves, per second.", style="dim")
+    if scenario.shares or any(result.variant.startswith("kernel-") for result in results):
+        console.print(_KERNEL_CAVEAT, style="dim")
     if scenario.note:
         console.print(printable(scenario.note))
 

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Callable, Iterator
 from itertools import islice
+from operator import add, mul, sub
 
 import numpy as np
 
@@ -36,14 +37,19 @@ class CpuQueues(WorkloadModel):
         self.trace = trace
         self.pools, self.steps, self.wall_start_s = trace.pools, trace.steps, trace.wall_start_s
         workloads = [config.pool(name).workload or Workload() for name in self.pools]
-        self.jobs_per_work = np.array([STEP_S / workload.job for workload in workloads])
-        self.threads = np.array([float(workload.threads) for workload in workloads])
+        self.piles_up = np.array([workload.piles_up for workload in workloads])
+        self._all_pile_up = self.piles_up.all()
+        # Threads that never rest are all visible, and each CPU that they lack is one waiting.
+        self.jobs_per_work = np.where(self.piles_up, [STEP_S / w.job for w in workloads], 1.0)
+        self.threads = np.where(self.piles_up, [w.threads for w in workloads], UNCONFINED_CPUS)
         self.usable_cpus = np.array([w.usable_cpus or UNCONFINED_CPUS for w in workloads], float)
         self.step = 0
         self.backlog = np.zeros(len(self.pools))
         self._work = ReadAhead(trace.cpu.window)
 
     def advance(self, steps: int, grant: Grant, watch: Watch) -> Stretch:
+        if grant.kernel or not self._all_pile_up:
+            return self._step_by_step(self._arrivals(steps), grant, watch)
         cpus = np.minimum(grant.cpus, self.usable_cpus)
         visible = np.maximum(self.threads - cpus, 0.0)
         arrivals = self._arrivals(steps)
@@ -66,6 +72,33 @@ class CpuQueues(WorkloadModel):
         self.step += len(backlog)
         self.backlog = backlog[-1]
         return Stretch(waiting, busy, shown)
+
+    def _step_by_step(self, arrivals: Floats, grant: Grant, watch: Watch) -> Stretch:
+        """For what has no closed form. Plain lists are quicker than arrays of a few pools."""
+        kernel, lost = grant.kernel, grant.lost_cpus
+        most = np.minimum(grant.cpus, self.usable_cpus)
+        if kernel:
+            most = np.minimum(most, self.threads)
+        most_cpus, keeps = most.tolist(), self.piles_up.tolist()
+        backlog, rows = self.backlog.tolist(), []
+        for arriving in arrivals.tolist():
+            offered = list(map(add, map(mul, backlog, keeps), arriving))
+            wants = list(map(min, offered, most_cpus))
+            cpus = kernel.available(wants) if kernel else most_cpus
+            served = running = list(map(min, wants, cpus))
+            if lost is not None:
+                served = np.clip(cpus - lost, 0.0, running).tolist()
+            backlog = list(map(sub, offered, served))
+            rows.append((running, backlog))
+        busy, left = np.array(rows).transpose(1, 0, 2)
+        waiting = left * self.jobs_per_work
+        if kernel:
+            waiting += kernel.wakeup_waiting(busy) * self.piles_up
+        shown = np.minimum(waiting, np.maximum(self.threads - busy, 0.0))
+        ran = watch.steps_until_pressed(shown)
+        self.step += ran
+        self.backlog = left[ran - 1]
+        return Stretch(waiting[:ran], busy[:ran], shown[:ran])
 
     def _arrivals(self, steps: int) -> Floats:
         return self._work.rows(self.step, steps)
@@ -116,10 +149,13 @@ class _FixedCost:
         self._arrivals = demand.at(pool, starts)
         self._prices = prices.at(starts)[:, pool] * queues.jobs_per_work[pool]
         self._usable_cpus = queues.usable_cpus[pool]
+        self._piles_up = queues.piles_up[pool]
 
     def __call__(self, cpus: float) -> float:
         # While demand holds, the backlog is an arithmetic series until it runs out.
         growth = self._arrivals - min(cpus, self._usable_cpus)
+        if not self._piles_up:
+            return float(self._prices @ (np.maximum(growth, 0.0) * self._lengths))
         before = np.concatenate(([0.0], backlogs(0.0, growth * self._lengths)[:-1]))
         lasts = np.divide(before, -growth, out=np.full_like(before, np.inf), where=growth < 0)
         terms = np.minimum(self._lengths, np.floor(lasts))

@@ -75,11 +75,9 @@ def recorded_scenario(config_path: Path, seed: int, span_s: float = DAY_S) -> Sc
     recorded = _RecordedLoad(config, recording, seed)
     with locating(policy_file):
         Layout(config, Replay(recorded))
-    policies = tuple(dict.fromkeys((config.policy, "static", "reactive")))
     note = _note(config, recording, recorded.steps * STEP_S)
-    return Scenario(
-        "recorded", config, partial(Replay, recorded), policies, note, policy_file.files
-    )
+    model = partial(Replay, recorded)
+    return Scenario("recorded", config, model, note=note, sources=policy_file.files, seed=seed)
 
 
 class _RecordedLoad:
@@ -132,7 +130,14 @@ class Replay(WorkloadModel):
     def advance(self, steps: int, grant: Grant, watch: Watch) -> Stretch:
         tasks = self._tasks.rows(self._step, steps)
         busy = np.minimum(tasks, grant.cpus)
-        waiting = tasks - busy + self._other_waiting.rows(self._step, steps)
+        if grant.kernel:
+            # Load changes about once a second, so most steps repeat the one before.
+            changes = np.diff(busy, axis=0, prepend=-1).any(axis=1)
+            available = np.array([grant.kernel.available(row) for row in busy[changes].tolist()])
+            busy = np.minimum(busy, available[changes.cumsum() - 1])
+            waiting = np.where(tasks > busy, tasks - busy, grant.kernel.wakeup_waiting(busy))
+        else:
+            waiting = tasks - busy + self._other_waiting.rows(self._step, steps)
         ran = watch.steps_until_pressed(waiting)
         self._step += ran
         return Stretch(waiting[:ran], busy[:ran], waiting[:ran])
@@ -150,8 +155,8 @@ def _note(config: Config, recording: Recording, duration_s: float) -> str:
     new = [name for name in config.pools if name not in recording.pools]
     return (
         f"These are estimates, for CPUs only, from {format_duration(duration_s)} recorded up to "
-        f"{format_clock(recording.time_s[-1], with_date=True)}. They understate a lasting "
-        f"shortage, since waiting work does not pile up. "
+        f"{format_clock(recording.time_s[-1], with_date=True)}. They are no verdict on dra: they "
+        f"have not been checked against a real kernel, and understate a lasting shortage. "
         f"As recorded, weighted waiting was {measured:.3g}."
         + (f" Nothing is recorded for {', '.join(new)}, taken as idle." if new else "")
     )

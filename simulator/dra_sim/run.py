@@ -7,6 +7,7 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
+from dra_daemon.backends.interface import SetWeight, Wake
 from dra_daemon.config.schema import Config
 from dra_daemon.config.values import Seconds
 from dra_daemon.control.look import Look
@@ -16,12 +17,14 @@ from dra_sim.backend import SimulatedBackend
 from dra_sim.layout import Layout
 from dra_sim.ledger import Allocation, Ledger
 from dra_sim.parallel import in_parallel
-from dra_sim.rules import Rule, Unpartitioned, unpartitioned
+from dra_sim.rules import Control, Rule, Unpartitioned, unpartitioned
 from dra_sim.rules.table import rules, variants
 from dra_sim.scenario import Scenario
 from dra_sim.workload import WorkloadModel
 
 Observers = Sequence[Callable[[Look], None]]
+_DRAIN_S = 600
+"""The backend keeps every step until it is sampled."""
 
 
 class Result(Struct, frozen=True):
@@ -42,9 +45,9 @@ class Result(Struct, frozen=True):
     step_s: float
     allocations: Sequence[Allocation] = ()
 
-    def timeline(self) -> Iterator[tuple[float, str, float, int]]:
+    def timeline(self) -> Iterator[tuple[float, str, int, int]]:
         """Time, pool, CPUs and memory in bytes: every pool at the start, then each change."""
-        shown: dict[str, tuple[float, int]] = {}
+        shown: dict[str, tuple[int, int]] = {}
         for step, cpus, memory_bytes in self.allocations:
             for pool, held in zip(
                 self.waiting_by_pool, zip(cpus, memory_bytes, strict=True), strict=True
@@ -87,6 +90,8 @@ def run_variant(
     rule = rules()[name]
     if isinstance(rule, Unpartitioned):
         return _run_unpartitioned(scenario, name, rule)
+    if isinstance(rule, Control):
+        return _run_control(scenario, name, rule)
     return _run_rule(scenario, name, rule, observers, progress)
 
 
@@ -137,22 +142,48 @@ def _run_rule(
     return result_of(name, backend.model, backend.ledger)
 
 
+def _run_control(scenario: Scenario, name: str, rule: Control) -> Result:
+    config = all_pools(scenario.with_simulation(speed=0.0).config, exclusive=False)
+    backend = SimulatedBackend(scenario=scenario)
+    host = backend.attach(config)
+    if host.slots:
+        raise DraError(f"{name} does not apply to `slots`, which cannot be shared; leave it out")
+    pools = [pool.name for pool in host.pools if config.shares(pool.name)]
+    weights = rule.kernel_weights([config.pool(pool).weight for pool in pools]) if pools else []
+    for pool, weight in zip(pools, weights, strict=True):
+        backend.overwrite(SetWeight(pool, weight))
+    while backend.wait(backend.now_s() + _DRAIN_S, False, False) is not Wake.END:
+        backend.sample()
+    return replace(result_of(name, backend.model, backend.ledger), looks_per_second=0.0)
+
+
 def _run_unpartitioned(scenario: Scenario, name: str, rule: Unpartitioned) -> Result:
     model = scenario.model()
     if not unpartitioned.applies_to(model):
-        raise DraError(f"{name} applies only to CPU traces without whole_jobs; leave it out")
-    layout = Layout(scenario.config, model)
-    ledger = Ledger(scenario.config, model, layout.cpu.unit_size, layout.block_bytes)
-    cpus = layout.cpu.total * layout.cpu.unit_size
-    ledger.allocate(Allocation(0, (cpus,) * len(model.pools), (0,) * len(model.pools)))
+        raise DraError(
+            f"{name} applies only to CPU work that piles up, without whole_jobs; leave it out"
+        )
+    config = all_pools(scenario.config, exclusive=True)
+    layout = Layout(config, model)
+    ledger = Ledger(config, model, layout.cpu.unit_size, layout.block_bytes)
+    everywhere = frozenset(range(layout.cpu.total * layout.cpu.unit_size))
+    ledger.allocate(0, [everywhere] * len(model.pools), (0,) * len(model.pools))
     for backlog in rule.backlog(model, layout.cpu, ledger.prices):
         ledger.add_waiting(backlog * model.jobs_per_work)
     return result_of(name, model, ledger)
 
 
+def all_pools(config: Config, *, exclusive: bool) -> Config:
+    """The file with every pool exclusive, or with every pool sharing."""
+    pools = {name: replace(pool, exclusive=None, pset=None) for name, pool in config.pools.items()}
+    return replace(config, policy="dra", exclusive=exclusive, pools=pools)
+
+
 def _config_for(scenario: Scenario, rule: Rule) -> Config:
     """The operator's file as it would act once live."""
     config = scenario.with_simulation(speed=0.0).config
+    if rule.splits:
+        config = all_pools(config, exclusive=True)
     config = replace(
         config,
         policy="static" if rule.starts_at_best_split else "dra",
@@ -160,9 +191,6 @@ def _config_for(scenario: Scenario, rule: Rule) -> Config:
         learning=config.learning if rule.learning is None else rule.learning,
         pools={name: replace(pool, dry_run=False) for name, pool in config.pools.items()},
     )
-    if rule.splits:
-        pools = {name: replace(pool, exclusive=None) for name, pool in config.pools.items()}
-        config = replace(config, exclusive=True, pools=pools)
     if rule.kind == "own":
         return config
     return replace(config, interval=Seconds(1), max_writes_per_second=math.inf)

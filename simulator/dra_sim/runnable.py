@@ -4,6 +4,8 @@ History holds means, and no job lengths. So a second in which a nearly full pool
 as a burst of more tasks than CPUs, then a lull, sized to give back the recorded means. On any
 allocation, the tasks beyond it wait. Waiting work does not pile up, as it would behind an open
 queue, so every estimate understates a lasting shortage.
+
+Where pools overlapped, their lists say nothing of how full they were, and the load is steady.
 """
 
 import numpy as np
@@ -46,24 +48,13 @@ class Runnable(Struct, frozen=True):
         lull = np.divide(busy - ratio * reach, 1 - ratio, out=np.zeros_like(busy), where=ratio < 1)
         # Where dra was moving CPUs, this may be its own lag, which the alternatives do not share.
         other_waiting = np.where((ratio > 0) | is_live(recording)[:, None], 0.0, waiting)
-        return cls(ratio, reach + excess, np.maximum(lull, 0.0), other_waiting)
-
-    def waiting_on(self, cpus: Floats) -> Floats:
-        in_burst = np.maximum(self.burst_tasks - cpus, 0.0)
-        in_lull = np.maximum(self.lull_tasks - cpus, 0.0)
-        return self.burst_ratio * in_burst + (1 - self.burst_ratio) * in_lull + self.other_waiting
-
-    def waiting_unsplit(self, host_cpus: Floats) -> Floats:
-        """With every task getting an equal share, and one pool bursting at a time."""
-        mean = self.burst_ratio * self.burst_tasks + (1 - self.burst_ratio) * self.lull_tasks
-        rivals = mean.sum(axis=1, keepdims=True) - mean
-
-        def waiting(tasks: Floats) -> Floats:
-            served_ratio: Floats = host_cpus[:, None] / (tasks + rivals + 1e-9)
-            return tasks * np.maximum(1 - served_ratio, 0.0)
-
-        in_burst, in_lull = waiting(self.burst_tasks), waiting(self.lull_tasks)
-        return self.burst_ratio * in_burst + (1 - self.burst_ratio) * in_lull + self.other_waiting
+        overlap = (allowed.sum(axis=1) > host_cpus)[:, None]
+        return cls(
+            ratio * ~overlap,
+            reach + excess,
+            np.where(overlap, busy + waiting, np.maximum(lull, 0.0)),
+            other_waiting * ~overlap,
+        )
 
 
 def best_fixed_split(tasks: list[Floats], prices: list[Floats], bounds: Bounds) -> Counts:

@@ -15,6 +15,7 @@ from dra_daemon.errors import PolicyKeyError
 from dra_sim.demand import Series, Trace
 from dra_sim.jobs import JobQueues
 from dra_sim.layout import Layout, simulation_of
+from dra_sim.ledger import sharing_rows
 from dra_sim.queues import CpuQueues
 from dra_sim.trace_file import read_trace
 from dra_sim.workload import WorkloadModel
@@ -35,6 +36,12 @@ class Scenario(Struct, frozen=True):
     """The files that it was read from."""
     remarks: tuple[str, ...] = ()
     """What looks like a mistake in them. It is said before the run, which may be long."""
+    seed: int = 0
+    """Fixes the noise of the kernel and of samples."""
+
+    @property
+    def shares(self) -> bool:
+        return bool(sharing_rows(self.config, self.model()))
 
     def with_simulation(self, **changes: object) -> "Scenario":
         simulation = replace(simulation_of(self.config), **changes)
@@ -57,7 +64,7 @@ def scenario_of(name: str, config: Config, seed: int = 0) -> Scenario:
         from dra_sim.paper.workload import SlotModel
 
         policies = "static", "reactive", "frl", "dra"
-        return Scenario(name, config, partial(SlotModel, config, seed), policies)
+        return Scenario(name, config, partial(SlotModel, config, seed), policies, seed=seed)
     if simulation.trace:
         trace = read_trace(simulation.trace, list(config.pools), bool(simulation.memory))
     elif simulation.duration:
@@ -67,7 +74,7 @@ def scenario_of(name: str, config: Config, seed: int = 0) -> Scenario:
         problem = "no work is described; add `trace: demand.csv`, with the columns time,pool,cpu"
         raise PolicyKeyError(("simulation",), problem)
     remarks = (*trace.remarks, *_beyond_the_host(trace, simulation.cpus))
-    return replace(trace_scenario(name, config, trace), remarks=remarks)
+    return replace(trace_scenario(name, config, trace), remarks=remarks, seed=seed)
 
 
 def _beyond_the_host(trace: Trace, host_cpus: int) -> Iterator[str]:

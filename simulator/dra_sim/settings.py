@@ -1,19 +1,21 @@
 """The simulated host's live settings, and the writes on their way to them."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 from msgspec import Struct
 
 from dra_daemon.arrays import Floats
 from dra_daemon.backends.interface import (
+    DEFAULT_WEIGHT,
     Change,
     Failure,
     Holdings,
     SetCpus,
     SetMemoryLimit,
+    SetWeight,
     ShrinkMemory,
     Write,
 )
@@ -32,6 +34,7 @@ class Fault(Struct, frozen=True):
 
 
 Faults: TypeAlias = Callable[[Write], Fault | None]
+Kind: TypeAlias = Literal["cpus", "weight", "memory"]
 
 
 class _Pending(Struct, frozen=True):
@@ -51,6 +54,7 @@ class Settings:
         on_write: Callable[[Write], None],
     ) -> None:
         self.cpus = list(first.cpus)
+        self.weights = [DEFAULT_WEIGHT] * len(model.pools)
         self.memory_limit_bytes = list(first.memory_limit_bytes)
         self.rows = {name: row for row, name in enumerate(model.pools)}
         self.gone: set[str] = set()
@@ -61,7 +65,7 @@ class Settings:
         """A write failed or a shrink ended since the last sample."""
         self._model, self._first, self._delay_s = model, first, delay_s
         self._faults, self._on_write = faults, on_write
-        self._written: set[tuple[str, bool]] = set()
+        self._written: set[tuple[str, Kind]] = set()
 
     def submit(self, change: Change, step: int) -> None:
         due_step = max(step + self._steps(self._delay_s), self.last_due_step)
@@ -97,30 +101,26 @@ class Settings:
                 targets[self.rows[pool]] = pending.write.limit_bytes
         return targets
 
-    def shares(self) -> tuple[float, ...]:
-        """CPUs by pool. One that several may use is divided evenly among them."""
-        counts = tuple(map(len, self.cpus))
-        if sum(counts) == len(frozenset().union(*self.cpus)):
-            return counts
-        users = Counter(cpu for cpus in self.cpus for cpu in cpus)
-        return tuple(sum(1 / users[cpu] for cpu in cpus) for cpus in self.cpus)
-
     def apply(self, write: Write) -> None:
         if isinstance(write, SetCpus):
             self.cpus[self.rows[write.pool]] = write.cpus
+        elif isinstance(write, SetWeight):
+            self.weights[self.rows[write.pool]] = write.weight
         else:
             self.memory_limit_bytes[self.rows[write.pool]] = write.limit_bytes
         self._on_write(write)
 
-    def restore(self, wanted: Callable[[str, bool], bool]) -> None:
-        """`wanted` is asked about each setting that dra wrote: its pool, and if it is the CPUs."""
+    def restore(self, wanted: Callable[[str, Kind], bool]) -> None:
+        """`wanted` is asked about each setting that dra wrote, by pool and kind."""
         self.writes = deque(p for p in self.writes if not wanted(*_setting(p.write)))
-        self.shrinks = {pool: p for pool, p in self.shrinks.items() if not wanted(pool, False)}
-        for pool, is_cpus in [setting for setting in self._written if wanted(*setting)]:
-            self._written.remove((pool, is_cpus))
+        self.shrinks = {pool: p for pool, p in self.shrinks.items() if not wanted(pool, "memory")}
+        for pool, kind in [setting for setting in self._written if wanted(*setting)]:
+            self._written.remove((pool, kind))
             row = self.rows[pool]
-            if is_cpus:
+            if kind == "cpus":
                 self.cpus[row] = self._first.cpus[row]
+            elif kind == "weight":
+                self.weights[row] = DEFAULT_WEIGHT
             else:
                 self.memory_limit_bytes[row] = self._first.memory_limit_bytes[row]
 
@@ -164,5 +164,7 @@ class Settings:
 _NO_FAULT = Fault()
 
 
-def _setting(write: Write) -> tuple[str, bool]:
-    return write.pool, isinstance(write, SetCpus)
+def _setting(write: Write) -> tuple[str, Kind]:
+    if isinstance(write, SetWeight):
+        return write.pool, "weight"
+    return write.pool, "cpus" if isinstance(write, SetCpus) else "memory"

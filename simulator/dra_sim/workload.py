@@ -4,10 +4,15 @@ The backend owns the clock, holdings, wake-ups, writes and scoring. A model says
 pools do with what they are given. Arrays have one column per pool, in the order of `pools`.
 """
 
+from typing import TYPE_CHECKING
+
 from msgspec import Struct
 
 from dra_daemon.arrays import Counts, Flags, Floats
 from dra_daemon.config.simulation import STEP_S
+
+if TYPE_CHECKING:
+    from dra_sim.kernel import Kernel
 
 MONDAY_S = 1_704_067_200.0
 """Midnight UTC on Monday 1 January 2024, where an undated workload starts."""
@@ -20,13 +25,15 @@ class Grant(Struct, frozen=True):
     """What the pools hold. The backend passes the same object until something changes."""
 
     cpus: Floats
-    """Logical CPUs. A pool whose CPUs are not managed has `UNCONFINED_CPUS`."""
+    """Logical CPUs that it may run on. A pool whose CPUs are not managed has `UNCONFINED_CPUS`."""
     memory_limit_bytes: Floats
     """Infinite where there is none."""
     reclaim_to_bytes: Floats | None = None
     """While memory is being freed: the use to get down to, and infinity for the other pools."""
     lost_cpus: Floats | None = None
     """For the one step after a move: the CPUs' worth of work that cold caches waste."""
+    kernel: "Kernel | None" = None
+    """While CPU lists overlap, it decides how much of `cpus` each pool gets."""
 
 
 UNCONFINED_CPUS = 1e6

@@ -14,7 +14,7 @@ from dra_sim.runnable import Runnable
 HOSTILE = '<img src=x onerror="alert(1)">$x^$'
 POLICY = """
 backend: simulated
-exclusive: true
+exclusive: {exclusive}
 dry_run: {dry_run}
 state_dir: state
 runtime_dir: run
@@ -33,7 +33,7 @@ def call(*arguments, exit_code=0):
     return result
 
 
-def record(folder, demand, dry_run=True, batch="batch"):
+def record(folder, demand, dry_run=True, batch="batch", exclusive=True):
     """`demand` gives the two pools' CPUs for each ten seconds."""
     quoted = '"' + batch.replace('"', '""') + '"'
     rows = [
@@ -43,7 +43,7 @@ def record(folder, demand, dry_run=True, batch="batch"):
     ]
     (folder / "demand.csv").write_text("\n".join(["time,pool,cpu,memory", *rows]))
     policy = folder / "dra.yaml"
-    policy.write_text(POLICY.format(dry_run=dry_run, batch=batch))
+    policy.write_text(POLICY.format(dry_run=dry_run, batch=batch, exclusive=exclusive))
     call("run", "--config", policy)
     return policy
 
@@ -63,46 +63,53 @@ def findings(*arguments):
 
 def test_runnable_tasks_give_back_the_recorded_waiting_on_the_recorded_split(taking_turns):
     recording = read_history(taking_turns.parent / "state")
-    waiting = Runnable.of(recording).waiting_on(recording.live_cpus)
+    load = Runnable.of(recording)
+    in_burst, in_lull = (
+        np.maximum(tasks - recording.live_cpus, 0) for tasks in (load.burst_tasks, load.lull_tasks)
+    )
+    waiting = load.burst_ratio * in_burst + (1 - load.burst_ratio) * in_lull + load.other_waiting
     assert recording.cpu_waiting.max() > 2
     np.testing.assert_allclose(waiting, recording.cpu_waiting, atol=1e-4)
 
 
-def test_a_dry_run_on_a_split_that_strands_cpus_shows_a_gain(taking_turns):
+def test_history_shows_who_waited_while_who_ran_and_passes_no_verdict(taking_turns):
     found = findings("--config", taking_turns)
-    ours, present, fixed = found["outcomes"]
-    assert found["helps"]
-    assert (ours["basis"], present["basis"]) == ("estimated", "measured")
-    assert ours["cost"] < fixed["cost"] / 2 <= present["cost"] / 2
-    assert "less than the present set-up" in found["verdict"]
+    recording = read_history(taking_turns.parent / "state")
+    [present] = found["outcomes"]
+    assert (present["name"], present["basis"]) == ("the host without dra", "measured")
+    assert present["cost"] == pytest.approx(recording.cpu_waiting.mean(axis=0) @ [5, 1], rel=0.02)
+    assert found["helps"] is None
+    assert "web waited most" in found["verdict"]
     web = found["pools"][0]
+    assert web["busy_while_waiting"] == pytest.approx({"web": 4, "batch": 0.5}, abs=0.1)
+    assert web["idle_while_waiting"] == pytest.approx(3.5, abs=0.1)
     assert web["suggested_min_cpus"] <= 2 < 5 <= web["suggested_max_cpus"]
     assert web["suggested_min_memory_bytes"] == 2 << 30
 
 
 def test_it_says_when_dra_would_not_help(tmp_path):
     found = findings("--config", record(tmp_path, STEADY))
-    assert not found["helps"]
+    assert found["helps"] is False
     assert found["verdict"].startswith("dra would not help here")
 
 
-def test_a_live_host_is_measured(tmp_path):
+def test_hours_with_and_without_dra_are_measured_apart(tmp_path):
+    record(tmp_path, TAKING_TURNS[:3])
     found = findings("--config", record(tmp_path, TAKING_TURNS[:7], dry_run=False))
-    assert [one["basis"] for one in found["outcomes"]] == ["measured", "estimated", "estimated"]
-    assert found["moves"] > 0
+    ours, without = found["outcomes"]
+    assert (ours["name"], without["name"]) == ("dra", "the host without dra")
+    assert (ours["duration_s"], without["duration_s"]) == pytest.approx((60, 20), abs=2)
+    assert found["helps"] is None
 
 
-def test_no_verdict_is_passed_on_memory_which_history_does_not_price(tmp_path, taking_turns):
-    assert "memory is not counted" in findings("--config", taking_turns)["verdict"]
-    policy = record(tmp_path, STEADY)
-    policy.write_text(
-        policy.read_text()
-        .replace("state_dir: state", "state_dir: memory-only")
-        .replace("memory: {}, ", "")
-        .replace("workload:", "cpus: off, memory: {}, workload:")
-    )
-    call("run", "--config", policy)
-    assert findings("--config", policy)["verdict"].startswith("No verdict")
+def test_a_simulation_claims_no_gain_while_any_rival_is_cheaper(taking_turns):
+    cpus_only = taking_turns.with_name("cpus-only.yaml")
+    cpus_only.write_text(taking_turns.read_text().replace("memory: 16GiB, ", ""))
+    found = findings(cpus_only)
+    ours, fixed, unsplit = (outcome["cost"] for outcome in found["outcomes"])
+    assert unsplit <= ours < fixed / 2
+    assert found["helps"] is False
+    assert found["verdict"].startswith("In this simulation")
 
 
 def test_a_scenario_of_public_traces_takes_their_folder(tmp_path):
@@ -176,6 +183,5 @@ def test_a_pause_is_not_taken_for_the_set_up_without_dra(tmp_path):
     orders = {"version": 1, "content": {"overrides": {"all_paused": True}}}
     (tmp_path / "state/overrides.json").write_text(json.dumps(orders))
     found = findings("--config", record(tmp_path, TAKING_TURNS[:4], dry_run=False))
-    ours, without, _ = found["outcomes"]
     assert found["moves"] == 0
-    assert (ours["basis"], without["name"]) == ("measured", "no split at all")
+    assert [outcome["name"] for outcome in found["outcomes"]] == ["dra"]

@@ -35,7 +35,7 @@ def report(
     traces: Path | None,
     as_json: bool,
 ) -> None:
-    """Write a page on what dra did, or would have done, and what that gains.
+    """Write a page on who waited while who ran, and what dra did or would have done.
 
     It is made from this host's history, or from a simulation of the scenario given.
     """

@@ -6,7 +6,6 @@ import numpy as np
 from msgspec import Struct
 
 from dra_daemon.arrays import Floats
-from dra_daemon.config.schema import OTHER
 from dra_daemon.control.guard import fit
 from dra_daemon.units import MIB
 from dra_sim.report.story import Outcome, Story
@@ -14,6 +13,11 @@ from dra_sim.report.story import Outcome, Story
 _NEGLIGIBLE_COST = 0.05
 _NEGLIGIBLE_RATIO = 0.1
 _ENOUGH_HISTORY_S = 600
+_NAMED_POOLS = 3
+_NO_VERDICT = (
+    "History cannot show what another set-up would have cost: to learn what dra gains, "
+    "compare like hours with `dry_run` on and off."
+)
 _PEAK_MARGIN = 1.25
 _MEMORY_STEP_BYTES = 128 * MIB
 
@@ -24,16 +28,21 @@ class PoolFindings(Struct, frozen=True):
     mean_busy_cpus: float
     mean_waiting: float
     mean_cpus: float
-    best_fixed_cpus: int
-    suggested_min_cpus: int
-    suggested_max_cpus: int
+    busy_while_waiting: dict[str, float]
+    """The CPUs that each pool ran on while this one waited for one. Empty if it never did."""
+    idle_while_waiting: float | None
+    best_fixed_cpus: int | None
+    suggested_min_cpus: int | None
+    suggested_max_cpus: int | None
+    """None for a pool that shares, which needs no limits."""
     suggested_min_memory_bytes: int | None
     suggested_max_memory_bytes: int | None
 
 
 class Findings(Struct, frozen=True):
     verdict: str
-    helps: bool
+    helps: bool | None
+    """None where nothing shows whether it does."""
     duration_s: float
     moves: int
     outcomes: tuple[Outcome, ...]
@@ -41,37 +50,40 @@ class Findings(Struct, frozen=True):
 
 
 def findings_of(story: Story) -> Findings:
-    duration_s = float(story.elapsed_s.sum())
-    rivals = [outcome for outcome in (story.present, story.fixed) if outcome]
-    helps, verdict = _verdict(story, rivals)
-    if story.dated and np.isfinite(story.memory_limit_bytes).any():
-        helps, verdict = _beside_memory(story, helps, verdict)
+    duration_s, pools = float(story.elapsed_s.sum()), _pools(story)
+    helps, verdict = _of_history(story, pools) if story.dated else _of_simulation(*story.outcomes)
     if story.dated and duration_s < _ENOUGH_HISTORY_S:
         verdict += " That is from under ten minutes of history; look again after a busy day."
-    outcomes = (story.dra, *rivals)
-    return Findings(verdict, helps, duration_s, len(story.moves), outcomes, _pools(story))
+    return Findings(verdict, helps, duration_s, len(story.moves), story.outcomes, pools)
 
 
-def _verdict(story: Story, rivals: list[Outcome]) -> tuple[bool, str]:
-    cost, name = story.dra.cost, story.dra.name
-    comparison = ", and ".join(f"{_compared(cost, rival.cost)} {rival.name}" for rival in rivals)
-    sentence = f"{'would cost' if story.dry_run else 'costs'} {comparison}."
-    # A simulated host has no present set-up to improve on, so there the fixed split decides.
-    baseline = story.present if story.dated and story.present else story.fixed
-    if not _differs(cost, baseline.cost) or cost > baseline.cost:
-        verb = "would not" if story.dry_run else "does not"
-        return False, f"{name} {verb} help here: it {sentence}"
-    if not _differs(cost, story.fixed.cost) or cost > story.fixed.cost:
-        return True, f"{name} {sentence} A fixed split would serve this load as well."
-    return True, f"{name} {sentence}"
+def _of_simulation(ours: Outcome, *rivals: Outcome) -> tuple[bool, str]:
+    *firsts, last = (f"{_compared(ours.cost, rival.cost)} {rival.name}" for rival in rivals)
+    comparison = f"{', '.join(firsts)}, and {last}" if firsts else last
+    best = min(rival.cost for rival in rivals)
+    helps = ours.cost < best and _differs(ours.cost, best)
+    return helps, f"In this simulation {ours.name} costs {comparison}. A real kernel may disagree."
 
 
-def _beside_memory(story: Story, helps: bool, verdict: str) -> tuple[bool, str]:
-    """Costs from history count only CPUs, so they must not pass for a verdict on memory."""
-    listed = [name != OTHER for name in story.pools]
-    if np.nan_to_num(story.cpus)[:, listed].any():
-        return helps, f"{verdict} What it does for memory is not counted."
-    return False, "No verdict: dra manages only memory here, and history prices only CPUs."
+def _of_history(story: Story, pools: tuple[PoolFindings, ...]) -> tuple[bool | None, str]:
+    """History shows one set-up at a time, so it cannot say what another would have cost."""
+    if all(one.name != "dra" and one.cost < _NEGLIGIBLE_COST for one in story.outcomes):
+        return False, "dra would not help here: hardly anything waited without it."
+    worst = max(pools, key=lambda pool: pool.weight * pool.mean_waiting)
+    seen = "Hardly anything waited for a CPU."
+    if worst.weight * worst.mean_waiting >= _NEGLIGIBLE_COST:
+        seen = (
+            f"By weight {worst.name} waited most, {worst.mean_waiting:.2f} tasks on average; "
+            f"meanwhile {meanwhile(worst)}."
+        )
+    return None, f"{seen} {_NO_VERDICT}"
+
+
+def meanwhile(pool: PoolFindings) -> str:
+    """Who had the CPUs while this pool waited."""
+    busiest = sorted(pool.busy_while_waiting.items(), key=lambda entry: -entry[1])[:_NAMED_POOLS]
+    ran = [f"{name} ran on {cpus:.1f}" for name, cpus in busiest if cpus >= 0.05]
+    return ", ".join([*ran, f"{'and ' * bool(ran)}{pool.idle_while_waiting:.1f} CPUs were idle"])
 
 
 def _differs(cost: float, rival: float) -> bool:
@@ -100,6 +112,9 @@ def _pools(story: Story) -> tuple[PoolFindings, ...]:
     most_memory = np.ceil(working_set.max(axis=0, initial=0) * _PEAK_MARGIN) + 1
 
     shares = story.elapsed_s / max(story.elapsed_s.sum(), 1e-9)
+    waited = waiting * story.elapsed_s[:, None]
+    ever = waited.sum(axis=0) > 0
+    beside = (waited / np.where(ever, waited.sum(axis=0), 1)).T @ busy
     return tuple(
         PoolFindings(
             name,
@@ -107,9 +122,11 @@ def _pools(story: Story) -> tuple[PoolFindings, ...]:
             float(shares @ busy[:, pool]),
             float(shares @ waiting[:, pool]),
             float(shares @ cpus[:, pool]),
-            story.fixed_cpus[pool],
-            int(least[pool]),
-            int(most[pool]),
+            dict(zip(story.pools, beside[pool].tolist(), strict=True)) if ever[pool] else {},
+            max(story.host_cpus - float(beside[pool].sum()), 0.0) if ever[pool] else None,
+            story.fixed_cpus[pool] if story.fixed_cpus else None,
+            int(least[pool]) if story.exclusive[pool] else None,
+            int(most[pool]) if story.exclusive[pool] else None,
             int(least_memory[pool]) * _MEMORY_STEP_BYTES if has_memory[pool] else None,
             int(most_memory[pool]) * _MEMORY_STEP_BYTES if has_memory[pool] else None,
         )

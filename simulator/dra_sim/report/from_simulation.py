@@ -10,8 +10,16 @@ from dra_sim.built_ins import scenario_named
 from dra_sim.output import print_remarks
 from dra_sim.report.story import Curve, Move, Outcome, Story
 from dra_sim.rules import Rule, unpartitioned
-from dra_sim.rules.table import rules
+from dra_sim.rules.table import rules, variants
 from dra_sim.run import prepare, result_of, run_all
+
+_RIVALS = {
+    "static": "the best fixed split",
+    "shared": "ideal weights with no split",
+    "kernel-none": "no controls",
+    "kernel-weights": "kernel weights",
+    "kernel-idle": "weights with the lightest pool idle",
+}
 
 
 def story_of_simulation(source: str, seed: int, traces_dir: Path | None) -> Story:
@@ -38,8 +46,11 @@ def story_of_simulation(source: str, seed: int, traces_dir: Path | None) -> Stor
     loop, backend = prepare(scenario, rule, [record])
     loop.run()
     model, status = backend.model, loop.status()
-    can_share = unpartitioned.applies_to(model)
-    fixed, *shared = run_all(scenario, ["static", "shared"] if can_share else ["static"])
+    rivals = ["static", "shared"] if unpartitioned.applies_to(model) else ["static"]
+    if scenario.shares:
+        rivals = variants("kernel")
+    results = [result_of(policy, model, backend.ledger), *run_all(scenario, rivals)]
+    scored_s = (model.steps - backend.ledger.first_step) * model.step_s
     unit_sizes = {"cpu": status.cpus_per_unit, "memory": status.memory_block_bytes}
     time_s, elapsed_s = np.array(times).reshape(-1, 2).T
     tables = np.array(rows).reshape(-1, 6, len(model.pools)).transpose(1, 0, 2)
@@ -51,6 +62,7 @@ def story_of_simulation(source: str, seed: int, traces_dir: Path | None) -> Stor
         host_cpus=len(loop.host.cpus),
         pools=model.pools,
         weights=np.array([pool.weight for pool in status.pools]),
+        exclusive=tuple(pool.exclusive for pool in status.pools),
         time_s=time_s,
         elapsed_s=elapsed_s,
         cpu_busy=tables[0],
@@ -67,10 +79,11 @@ def story_of_simulation(source: str, seed: int, traces_dir: Path | None) -> Stor
             for value in loop.explain()
             if value.curve
         ],
-        dra=Outcome(policy, result_of(policy, model, backend.ledger).cost, "simulated"),
-        present=Outcome("cpu.weight with no split", shared[0].cost, "simulated")
-        if shared
-        else None,
-        fixed=Outcome("the best fixed split", fixed.cost, "simulated"),
-        fixed_cpus=tuple(int(cpus) for cpus in fixed.allocations[0].cpus),
+        outcomes=tuple(
+            Outcome(name, result.cost, "simulated", scored_s)
+            for name, result in zip(
+                (policy, *map(_RIVALS.__getitem__, rivals)), results, strict=True
+            )
+        ),
+        fixed_cpus=results[1].allocations[0].cpus if "static" in rivals else None,
     )

@@ -7,7 +7,7 @@ from html import escape
 from dra_daemon.service.text import counted, format_clock, format_duration
 from dra_daemon.units import format_size
 from dra_sim.report.charts import Charts
-from dra_sim.report.findings import Findings, PoolFindings
+from dra_sim.report.findings import Findings, PoolFindings, meanwhile
 from dra_sim.report.story import Story
 
 _MOST_CHARTED_POOLS = 16
@@ -20,6 +20,7 @@ h1 { margin-bottom: 0 } h2 { margin-top: 2.2rem } h3 { margin: 1.2rem 0 0 }
 .verdict { font-size: 1.2rem; padding: .8rem 1rem; border-left: 5px solid #e0703a;
            background: #fdf3ed }
 .verdict.helps { border-color: #3f9160; background: #edf7f0 }
+.verdict.unknown { border-color: #7aa6d6; background: #eff4fa }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem 1.2rem .25rem 0; border-bottom: 1px solid #dde3e9; text-align: left;
          vertical-align: top }
@@ -35,7 +36,16 @@ def page_of(story: Story, findings: Findings) -> str:
     facts = [span, counted(story.host_cpus, "CPU"), counted(findings.moves, "move")]
     if story.dry_run:
         facts.append("dra is not live, so allocations are what it would have made")
-    costs = [(one.name, f"{one.cost:.2f}", one.basis) for one in findings.outcomes]
+    costs = [
+        (one.name, f"{one.cost:.2f}", f"{one.basis} over {format_duration(one.duration_s)}")
+        for one in findings.outcomes
+    ]
+    tone = {True: "helps", False: "no-help", None: "unknown"}[findings.helps]
+    waits = [
+        (pool.name, f"{pool.mean_waiting:.2f}", meanwhile(pool))
+        for pool in findings.pools
+        if pool.mean_waiting >= 0.005
+    ]
     moves = [
         (format_clock(move.time_s) if story.dated else f"{move.time_s:.1f}s", move.message)
         for move in reversed(story.moves[-_MOVES_LISTED:])
@@ -48,15 +58,15 @@ def page_of(story: Story, findings: Findings) -> str:
 <style>{_STYLE}</style>
 <h1>dra report: {escape(story.title)}</h1>
 <p class="note">{escape(" · ".join(facts))}</p>
-<p class="verdict{" helps" * findings.helps}">{escape(findings.verdict)}</p>
+<p class="verdict {tone}">{escape(findings.verdict)}</p>
 {_table(("Set-up", "Cost a second", "Basis"), costs)}
 <p class="note">Cost is weight × waiting tasks, plus the transfer cost of each unit moved.
 {escape(story.note)}</p>
 {_picture(charts.host(), "Weighted waiting and moves over time")}
-<h2>Pools and suggested limits</h2>
-{_table(_POOL_HEADINGS, map(_pool_row, findings.pools))}
-<p class="note">A suggested minimum is what the pool used three quarters of the time, and a
-maximum is a quarter above its peak. Where a pool often waited, its real peak may be higher.</p>
+<h2>Who waited while who ran</h2>
+{_table(("Pool", "Tasks waiting", "Meanwhile"), waits) if waits else "<p>Nobody waited.</p>"}
+<h2>Pools</h2>
+{_pool_table(findings.pools)}
 <h2>Demand against allocation</h2>
 {_pool_sections(story, findings, charts)}
 <h2>Latest moves</h2>
@@ -65,30 +75,31 @@ maximum is a quarter above its peak. Where a pool often waited, its real peak ma
 """
 
 
-_POOL_HEADINGS = (
-    "Pool",
-    "Weight",
-    "CPUs in use",
-    "CPUs given",
-    "Waiting",
-    "Best fixed CPUs",
-    "Suggested cpus",
-    "Suggested memory",
-)
+def _pool_table(pools: Sequence[PoolFindings]) -> str:
+    """Without the columns that no pool has."""
+    rows = [_pool_row(pool) for pool in pools]
+    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+    table = _table(headings, ([row[heading] or "–" for heading in headings] for row in rows))
+    if not any(heading.startswith("Suggested") for heading in headings):
+        return table
+    return f"""{table}
+<p class="note">A suggested minimum is what the pool used three quarters of the time, and a
+maximum is a quarter above its peak. Where a pool often waited, its real peak may be higher.</p>"""
 
 
-def _pool_row(pool: PoolFindings) -> tuple[str, ...]:
+def _pool_row(pool: PoolFindings) -> dict[str, str]:
     least, most = pool.suggested_min_memory_bytes, pool.suggested_max_memory_bytes
-    return (
-        pool.name,
-        f"{pool.weight:g}",
-        f"{pool.mean_busy_cpus:.1f}",
-        f"{pool.mean_cpus:.1f}",
-        f"{pool.mean_waiting:.2f}",
-        str(pool.best_fixed_cpus),
-        f"min {pool.suggested_min_cpus}, max {pool.suggested_max_cpus}",
-        f"min {format_size(least or 0)}, max {format_size(most)}" if most else "–",
-    )
+    cpus = f"min {pool.suggested_min_cpus}, max {pool.suggested_max_cpus}"
+    memory = f"min {format_size(least or 0)}, max {format_size(most)}" if most else ""
+    return {
+        "Pool": pool.name,
+        "Weight": f"{pool.weight:g}",
+        "CPUs in use": f"{pool.mean_busy_cpus:.1f}",
+        "CPUs it may run on": f"{pool.mean_cpus:.1f}" if pool.mean_cpus else "",
+        "Best fixed CPUs": str(pool.best_fixed_cpus or ""),
+        "Suggested cpus": cpus if pool.suggested_max_cpus else "",
+        "Suggested memory": memory,
+    }
 
 
 def _pool_sections(story: Story, findings: Findings, charts: Charts) -> str:

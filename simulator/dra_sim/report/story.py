@@ -1,5 +1,7 @@
 """What a report is made of, whether it was recorded or simulated."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from dra_daemon.arrays import Floats
@@ -11,8 +13,8 @@ class Outcome(Struct, frozen=True):
 
     name: str
     cost: float
-    basis: str
-    """`measured`, `estimated` or `simulated`, or a mix of them."""
+    basis: Literal["measured", "simulated"]
+    duration_s: float
 
 
 class Move(Struct, frozen=True):
@@ -39,17 +41,19 @@ class Story(Struct, frozen=True, kw_only=True):
     host_cpus: int
     pools: tuple[str, ...]
     weights: Floats
+    exclusive: tuple[bool, ...]
     time_s: Floats
     elapsed_s: Floats
     cpu_busy: Floats
     cpu_waiting: Floats
     cpus: Floats
+    """That a pool may run on. Unless it is exclusive, others may too."""
     memory_limit_bytes: Floats
     memory_working_set_bytes: Floats
     memory_waiting: Floats
     moves: list[Move]
     curves: list[Curve]
-    dra: Outcome
-    present: Outcome | None
-    fixed: Outcome
-    fixed_cpus: tuple[int, ...]
+    outcomes: tuple[Outcome, ...]
+    """Simulated ones had the same load, and dra's is first. Measured ones had different hours."""
+    fixed_cpus: tuple[int, ...] | None = None
+    """The best fixed split, where it was simulated."""

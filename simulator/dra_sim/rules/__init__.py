@@ -1,6 +1,6 @@
 """Rules to compare dra with. Those named after other programs imitate them from descriptions."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -28,8 +28,15 @@ class Rule(Struct, frozen=True):
     """It makes every pool exclusive, whatever the policy file says."""
 
 
+class Control(Struct, frozen=True):
+    """No dra: every pool may run anywhere, with a kernel weight that never changes."""
+
+    kernel_weights: Callable[[Sequence[float]], list[int]]
+    """From the pools' own."""
+
+
 class Unpartitioned(Struct, frozen=True):
-    """A reference in which all pools share all CPUs, so that there is nothing to move."""
+    """An ideal in which all pools share all CPUs, so that there is nothing to move."""
 
     backlog: Callable[[CpuQueues, Bounds, Prices], Iterator[Floats]]
     """Yields consecutive steps' backlogs."""

@@ -7,7 +7,7 @@ from dra_daemon.policies.interface import Policy, Setup
 from dra_daemon.policies.registry import policy_named
 from dra_daemon.policies.simple import Reactive, Static
 from dra_sim.extensions import contributed
-from dra_sim.rules import Rule, Unpartitioned, unpartitioned
+from dra_sim.rules import Control, Rule, Unpartitioned, controls, unpartitioned
 from dra_sim.rules.curve import Curve
 from dra_sim.rules.peers import Buffer, Layered, Mitosis, Poold
 from dra_sim.rules.percentile import Percentile
@@ -18,7 +18,7 @@ def _own(name: str, setup: Setup) -> Policy:
 
 
 @cache
-def rules() -> dict[str, Rule | Unpartitioned]:
+def rules() -> dict[str, Rule | Control | Unpartitioned]:
     return {
         "dra": Rule(partial(_own, "dra"), "own", splits=False),
         "dra-unlearned": Rule(partial(_own, "dra"), "own", learning=False, splits=False),
@@ -33,6 +33,9 @@ def rules() -> dict[str, Rule | Unpartitioned]:
         **{f"buffer-{cpus}": Rule(partial(Buffer, spare_cpus=cpus)) for cpus in (1, 2, 4)},
         "percentile": Rule(Percentile, slow=True),
         "curve": Rule(Curve, "reference"),
+        "kernel-none": Control(controls.equal),
+        "kernel-weights": Control(controls.proportional),
+        "kernel-idle": Control(controls.lightest_idle),
         "shared": Unpartitioned(unpartitioned.shared),
         "bound": Unpartitioned(unpartitioned.bound),
         **contributed("RULES"),

@@ -14,12 +14,12 @@ from dra_sim.workload import Bounds, Prices, WorkloadModel
 
 
 def applies_to(model: WorkloadModel) -> TypeGuard[CpuQueues]:
-    """They know only fluid CPU work, and would ignore what a subclass adds."""
-    return type(model) is CpuQueues
+    """They know only fluid CPU work that piles up, and would ignore what a subclass adds."""
+    return type(model) is CpuQueues and bool(model.piles_up.all())
 
 
 def shared(queues: CpuQueues, cpu: Bounds, prices: Prices) -> Iterator[Floats]:
-    """`cpu.weight`: busy pools share by weight, and what one leaves goes to the others."""
+    """Ideal weights: busy pools share by weight, and what one leaves goes to the others."""
     backlog, cpus = np.zeros(len(queues.pools)), cpu.total * cpu.unit_size
     for arrivals, weights in _windows(queues, cpu, prices):
         result = np.empty_like(arrivals)

@@ -26,6 +26,7 @@ class Tenant(Struct, frozen=True):
     """Jobs that arrive together, on average. None where `demand` is already the arrivals."""
     threads: int = 64
     usable_cpus: int | None = None
+    piles_up: bool = True
 
 
 Tenants = dict[str, Tenant]
@@ -38,6 +39,7 @@ class Recipe(Struct, frozen=True):
     """Its docstring is the scenario's summary."""
     duration_s: float = 1800.0
     warmup_s: float = 600.0
+    exclusive: bool = True
 
     @property
     def summary(self) -> str:
@@ -53,12 +55,14 @@ class Recipe(Struct, frozen=True):
             {
                 name: Pool(
                     weight=float(t.weight),
-                    workload=Workload(Seconds(t.job_s), t.threads, t.usable_cpus),
+                    workload=Workload(
+                        Seconds(t.job_s), t.threads, t.usable_cpus, piles_up=t.piles_up
+                    ),
                 )
                 for name, t in tenants.items()
             },
             backend="simulated",
-            exclusive=True,
+            exclusive=self.exclusive,
             reserve=Reserve(CpuAmount(0)),
             simulation=Simulation(self.cpus, warmup=Seconds(self.warmup_s)),
         )
@@ -69,7 +73,7 @@ class Recipe(Struct, frozen=True):
         demand = Series.dense(np.column_stack(arrivals))
         trace = Trace(tuple(tenants), demand, None, len(shapes.times_s))
         note = "Requests are from public traces; their CPU demand is modelled." * public.used
-        return replace(trace_scenario(self.name, config, trace), note=note)
+        return replace(trace_scenario(self.name, config, trace), note=note, seed=seed)
 
 
 def recipe(
@@ -79,7 +83,7 @@ def recipe(
 
     def register(tenants: Callable[[Shapes, PublicTraces], Tenants]) -> Recipe:
         name = tenants.__name__.replace("_", "-")
-        into[name] = Recipe(name, cpus, tenants, **timing)
+        into[name] = Recipe(name, cpus, tenants, **timing, exclusive=True)
         return into[name]
 
     return register
