@@ -34,6 +34,14 @@ groups:
           summary: dra has stood down from {{ $labels.pool }} on {{ $labels.instance }}
           description: "`dra status` says why."
 
+      - alert: DraPoolMissing
+        expr: dra_pool_state{state="missing"} == 1 or dra_pool_measured == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pool }} is not running on {{ $labels.instance }}"
+          description: dra manages nothing there. Start it, or see whether `dra check` names another unit.
+
       - alert: DraReloadRefused
         expr: dra_last_reload_successful == 0
         for: 5m
@@ -70,8 +78,9 @@ groups:
         expr: >-
           rate(dra_pool_cpu_waiting_seconds_total[10m]) > 1
           and dra_pool_cpus >= dra_pool_max_cpus
+          and (dra_pool_exclusive == 1 or dra_pool_max_cpus < ignoring (pool) group_left dra_host_cpus)
         for: 30m
         labels: {severity: info}
         annotations:
           summary: "{{ $labels.pool }} waits at its CPU maximum on {{ $labels.instance }}"
-          description: See `dra explain {{ $labels.pool }}`, and consider a higher cpus.max.
+          description: See `dra explain {{ $labels.pool }}`, and consider a higher cpus.max or lower minimums for the others.

@@ -17,7 +17,7 @@ from dra_daemon.errors import DraError
 def explain(
     pool: str | None, at: str | None, all_rules: bool, config_path: Path, as_json: bool
 ) -> None:
-    """Show what a unit is worth to each pool, and why units moved or stayed."""
+    """Show what a unit is worth to each pool, and why fences and units moved or stayed."""
     import msgspec
 
     from dra_daemon.cli.connect import print_json, runtime_dir_of
@@ -25,6 +25,7 @@ def explain(
     from dra_daemon.config.directories import find_state_dir
     from dra_daemon.config.wording import quoted, suggest
     from dra_daemon.service.client import ask, flush_history
+    from dra_daemon.service.fence_verdicts import fence_verdicts
     from dra_daemon.service.protocol import Explain, Explanation
     from dra_daemon.service.verdicts import focused, verdicts
 
@@ -41,12 +42,16 @@ def explain(
         flush_history(runtime_dir)
         explanation = explanation_at(find_state_dir(config_path), moment_s, pool)
 
-    pools = dict.fromkeys(worth.pool for market in explanation.markets for worth in market.pools)
+    pools = explanation.pool_names()
     if pool is not None and pool not in pools:
         raise DraError(f"no pool {quoted(pool)} is running. {suggest(pool, pools)}")
     explanation = focused(explanation, pool)
     if as_json:
-        reasons = {one.resource: [*verdicts(explanation, one, pool)] for one in explanation.markets}
+        reasons: dict[str, list[str]] = {
+            one.resource: [*verdicts(explanation, one, pool)] for one in explanation.markets
+        }
+        if explanation.fences:
+            reasons["fences"] = [*fence_verdicts(explanation.mode, explanation.fences, pool)]
         print_json(msgspec.to_builtins(explanation) | {"verdicts": reasons})
     else:
         click.echo(render(explanation, pool, all_rules))

@@ -1,15 +1,10 @@
 """A status report as text."""
 
-from itertools import groupby
-from string import ascii_letters
-
-import click
-
+from dra_daemon.cli.core_map import core_map
 from dra_daemon.cli.layout import event_lines, heading_line, paragraph, percent, sections, table
-from dra_daemon.config.wording import printable
 from dra_daemon.service.protocol import CpuReport, MemoryReport, PoolReport, StatusReport
 from dra_daemon.service.text import counted, format_clock, format_duration
-from dra_daemon.units import format_size, parse_cpu_list
+from dra_daemon.units import format_size
 
 _MODES = {
     "live": "live",
@@ -17,8 +12,6 @@ _MODES = {
     "paused": "paused: only emergency memory moves, until `dra resume`",
     "observing": "observing: another manager moves resources, and dra learns",
 }
-_COLOURS = ("cyan", "yellow", "magenta", "green", "blue", "red")
-_MOST_NUMBERED_CPUS = 64
 
 
 def render(report: StatusReport, map_width: int | None = None) -> str:
@@ -27,6 +20,7 @@ def render(report: StatusReport, map_width: int | None = None) -> str:
         _overview(report),
         _warnings(report),
         _cpu_table(report),
+        _sharing_table(report),
         _memory_table(report),
         core_map(report, map_width) if map_width else [],
         [heading_line("Last moves"), *moves] if moves else ["No moves yet."],
@@ -109,6 +103,29 @@ def _cpu_lists(cpus: CpuReport | None, state: str) -> list[str]:
     return [cpus.ids, really]
 
 
+def _sharing_table(report: StatusReport) -> list[str]:
+    rows = [
+        (
+            pool.name,
+            f"at {counted(cpus.count, 'CPU')}" if cpus.fenced else "none",
+            "" if cpus.clear is None else str(cpus.clear),
+            _kernel_weight(cpus.kernel_weight),
+            _kernel_weight(cpus.live_kernel_weight) * _weight_differs(pool.state, cpus),
+        )
+        for pool in report.pools
+        if (cpus := pool.cpus) and not cpus.exclusive
+    ]
+    return table(("Sharing", "Fence", ">Kept clear", ">Kernel weight", ">Really"), rows)
+
+
+def _kernel_weight(weight: int | None) -> str:
+    return "" if weight is None else str(weight or "idle class")
+
+
+def _weight_differs(state: str, cpus: CpuReport) -> bool:
+    return state != "live" and cpus.kernel_weight not in (None, cpus.live_kernel_weight)
+
+
 def _memory_table(report: StatusReport) -> list[str]:
     headings = ("Pool", ">Memory", ">Limits", ">Used", ">Working set", ">Stalled", ">Really")
     return table(headings, [_memory_row(pool, pool.memory) for pool in report.pools if pool.memory])
@@ -128,42 +145,3 @@ def _memory_row(pool: PoolReport, memory: MemoryReport) -> list[str]:
         percent(memory.waiting),
         live if live != meant else "",
     ]
-
-
-def core_map(report: StatusReport, width: int) -> list[str]:
-    """A letter per CPU, for its pool. A core's threads stand together, and each node apart."""
-    marks: dict[int, str] = {}
-    legend = []
-    pools = [(pool.name, pool.cpus) for pool in report.pools if pool.cpus]
-    free = list(ascii_letters)
-    for index, (name, cpus) in enumerate(pools):
-        letter = next((char for char in (*name.upper(), *free) if char in free), "?")
-        free = [char for char in free if char != letter]
-        mark = click.style(letter, _COLOURS[index % len(_COLOURS)], reverse=True)
-        legend.append(f"{mark} {printable(name)}")
-        for cpu in parse_cpu_list(cpus.ids):
-            marks[cpu] = "*" if cpu in marks else mark
-    if "*" in marks.values():
-        legend.append("* shared")
-    if len(marks) < report.host_cpus:
-        legend.append(". no pool")
-    lines = [f"{heading_line('Cores')}  {'  '.join(legend)}"]
-    numbered = report.host_cpus <= _MOST_NUMBERED_CPUS
-    for node, group in groupby(report.cores, key=lambda core: core.node):
-        cores = list(group)
-        threads = max(len(core.cpus) for core in cores)
-        cell = max(threads, len(str(cores[-1].cpus[0])) if numbered else 0)
-        gap = " " if cell > 1 or numbered else ""
-        label = f"  node {node}  "
-        per_line = max(1, (width - len(label)) // (cell + len(gap)))
-        for start in range(0, len(cores), per_line):
-            shown = cores[start : start + per_line]
-            cells = (
-                "".join(marks.get(cpu, ".") for cpu in core.cpus) + " " * (cell - len(core.cpus))
-                for core in shown
-            )
-            lines.append((" " * len(label) if start else label) + gap.join(cells))
-            if numbered:
-                numbers = gap.join(str(core.cpus[0]).ljust(cell) for core in shown)
-                lines.append(" " * len(label) + click.style(numbers, dim=True))
-    return lines

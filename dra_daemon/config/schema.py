@@ -44,8 +44,12 @@ _CpuCost = Annotated[
 _MemoryCost = Annotated[
     float, Meta(ge=0, le=1e9), _doc("The cost of moving one block into or out of a pool.")
 ]
-_MinCpus = Annotated[CpuAmount, _doc("Logical CPUs, or a percentage, kept clear of lighter pools.")]
-_MaxCpus = Annotated[CpuAmount, Meta(gt=0), _doc("The most logical CPUs, or a percentage.")]
+_MinCpus = Annotated[
+    CpuAmount, _doc("CPUs always kept clear of lighter pools: a number, or a percentage.")
+]
+_MaxCpus = Annotated[
+    CpuAmount, Meta(gt=0), _doc("The most CPUs that it may run on: a number, or a percentage.")
+]
 _MinMemory = Annotated[MemoryAmount, _doc("The lowest memory limit, or a percentage.")]
 _MaxMemory = Annotated[MemoryAmount, Meta(gt=0), _doc("The highest memory limit, or a percentage.")]
 _Name = Annotated[str, Meta(max_length=255)]
@@ -72,7 +76,7 @@ class PoolTransferCost(Section, frozen=True):
 
 
 class Reserve(Section, frozen=True):
-    cpus: Annotated[CpuAmount, _doc("The fewest CPUs left to everything unlisted.")] = CpuAmount(1)
+    cpus: Annotated[CpuAmount, _doc("The fewest CPUs that exclusive pools leave.")] = CpuAmount(1)
     memory: Annotated[MemoryAmount, _doc("Memory that no listed pool is given.")] = MemoryAmount(
         512 * MIB
     )
@@ -219,7 +223,8 @@ class Config(Section, frozen=True):
         Literal["core", "thread"], _doc("Move whole cores, or single hardware threads.")
     ] = "core"
     on_exit: Annotated[
-        Literal["restore", "hold"], _doc("Whether a stop undoes the CPU split or keeps it.")
+        Literal["restore", "hold"],
+        _doc("Whether a stop undoes CPU lists and weights, or keeps them."),
     ] = "restore"
     on_exhaustion: Annotated[
         Literal["raise", "hold"], _doc("Whether a memory limit rises when no pool can give.")

@@ -33,7 +33,7 @@ from dra_daemon.service.orders import Orders, amend, pool_notes
 from dra_daemon.service.recovery import RESTORED, restore_recorded
 from dra_daemon.service.reports import status_report
 from dra_daemon.service.store import Store
-from dra_daemon.service.text import counted
+from dra_daemon.service.text import counted, listed
 from dra_daemon.service.threads import Saver
 
 SAVE_MODELS_EVERY_S = 300.0
@@ -132,7 +132,9 @@ class Daemon:
         self._saver.close(_SAVE_AT_EXIT_S)
         self._log.sum_up(early=True)
         if let_go and not crashed:
-            outcome = "the CPU split stays" if keep_cpus else "the original settings are in force"
+            outcome = (
+                "CPU lists and weights stay" if keep_cpus else "the original settings are in force"
+            )
             self._log(Event("stopped", f"stopped; {outcome}", {"kept_cpus": keep_cpus}))
         return let_go
 
@@ -288,10 +290,13 @@ class Daemon:
             f"dra {__version__} started {status.mode}: {counted(len(host.pools), 'pool')} on "
             f"{counted(len(host.cpus), 'CPU')}, backend {launch.backend}, policy {status.policy}"
         )
+        exclusive = [pool.name for pool in status.pools if pool.exclusive and pool.max_cpus]
+        message += f"; exclusive pools: {listed(exclusive, 8) or 'none'}"
         if self._orders.restored:
             message += "; in dry-run since `dra restore`, until `dra resume`"
         fields = {"version": __version__, "mode": status.mode, "backend": launch.backend}
         fields |= {"policy": status.policy, "digest": self._file.digest}
+        fields["exclusive"] = ", ".join(exclusive)
         self._log(Event("started", message, fields))
 
     def _let_go(self, keep_cpus: bool) -> bool:

@@ -24,7 +24,15 @@ _ALERTED_EVENTS = ("write_failed", "policy_failed", "save_failed", "backlog_fail
 
 _PER_POOL: dict[str, tuple[str, Callable[[PoolReport], Any]]] = {
     "weight": ("The weight in force.", lambda pool: pool.weight),
-    "cpus": ("CPUs given; in a dry run, would be given.", lambda p: p.cpus and p.cpus.count),
+    "measured": ("0 while the pool's unit or cgroup is stopped.", lambda pool: pool.measured),
+    "exclusive": ("1 with CPUs of its own, 0 if it shares.", lambda p: p.cpus and p.cpus.exclusive),
+    "cpus": ("CPUs that dra means it to run on.", lambda pool: pool.cpus and pool.cpus.count),
+    "clear_cpus": ("Those kept clear of lighter pools.", lambda p: p.cpus and p.cpus.clear),
+    "fenced": ("1 while a fence keeps it off some CPUs.", lambda p: p.cpus and p.cpus.fenced),
+    "kernel_weight": (
+        "The kernel weight that dra means it to have; 0 for the idle class.",
+        lambda pool: pool.cpus and pool.cpus.kernel_weight,
+    ),
     "live_cpus": (
         "CPUs that the pool may really run on.",
         lambda pool: pool.cpus and len(parse_cpu_list(pool.cpus.live_ids)),

@@ -9,7 +9,7 @@ from dra_daemon.config.wording import printable
 from dra_daemon.control.look import Look
 from dra_daemon.control.loop import Loop
 from dra_daemon.events import Event
-from dra_daemon.service import reports
+from dra_daemon.service import explanations, reports
 from dra_daemon.service.history.format import Setting
 from dra_daemon.service.history.recorder import Recorder
 from dra_daemon.service.logs import Log
@@ -70,6 +70,8 @@ class Observer:
             self.recent_moves.append(timed)
             for side in ("from", "to"):
                 self._last_moves[resource, event.fields[side]] = timed
+        elif event.name == "idle_class":
+            self._last_moves[event.name, event.fields["pool"]] = timed
 
     def is_current(self) -> bool:
         """False from a change of policy, overrides or host until the next look."""
@@ -80,7 +82,7 @@ class Observer:
         assert self._loop.last
         moves = {id(timed): timed for timed in self._last_moves.values()}.values()
         in_order = tuple(sorted(moves, key=lambda timed: timed.time_s))
-        return reports.explanation(self._loop, self._loop.last, in_order, with_curves)
+        return explanations.explanation(self._loop, self._loop.last, in_order, with_curves)
 
     def flush(self) -> None:
         if self._recording and self._loop.last:
@@ -119,6 +121,7 @@ class Observer:
                     status.memory_block_bytes,
                     status.policy,
                     status.mode,
+                    tuple(pool.name for pool in status.pools if not pool.exclusive),
                 )
             )
 

@@ -90,6 +90,14 @@ class CpuReport(Struct, frozen=True):
     live_ids: str
     min: int
     max: int
+    exclusive: bool = True
+    fenced: bool = False
+    """A fence keeps it off some CPUs on which it could otherwise run."""
+    clear: int | None = None
+    """How many of its CPUs no lighter pool may run on. None if there is no lighter pool."""
+    kernel_weight: int | None = None
+    live_kernel_weight: int | None = None
+    """0 stands for the idle class."""
 
 
 class MemoryReport(Struct, frozen=True):
@@ -192,6 +200,26 @@ class MarketReport(Struct, frozen=True):
     pools: tuple[Worth, ...]
 
 
+class Fence(Worth, frozen=True, kw_only=True):
+    """A pool that shares CPUs. It holds the units that its fence lets it run on."""
+
+    weight: float
+    tier: int
+    """0 for the heaviest pools, and so on; -1 for one that nothing fences."""
+    idle: bool
+    harm: float | None = None
+    """What one unit more would cost the heavier pools."""
+    relief: float | None = None
+    """What one unit less would be worth to them."""
+
+
+class FenceReport(Struct, frozen=True):
+    unit_size: int
+    units: int
+    pools: tuple[Fence, ...]
+    note: str = ""
+
+
 class Explanation(Struct, frozen=True):
     time_s: float
     mode: str
@@ -199,3 +227,9 @@ class Explanation(Struct, frozen=True):
     fallback: bool
     markets: tuple[MarketReport, ...]
     moves: tuple[TimedEvent, ...] = ()
+    fences: FenceReport | None = None
+
+    def pool_names(self) -> list[str]:
+        traders = [worth for market in self.markets for worth in market.pools]
+        sharers = self.fences.pools if self.fences else ()
+        return list(dict.fromkeys(worth.pool for worth in (*sharers, *traders)))

@@ -1,34 +1,23 @@
-"""The loop's state as the reports that commands, metrics and history share."""
+"""The loop's state as the report that `dra status` and the metrics share."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Container, Iterator, Mapping
 
-import numpy as np
-
-from dra_daemon.backends.interface import Host
+from dra_daemon.backends.interface import IDLE, Host
 from dra_daemon.control.look import Look, PoolStatus, Status
 from dra_daemon.control.loop import Loop
-from dra_daemon.events import Resource
-from dra_daemon.policies.interface import Valuation
 from dra_daemon.service.backlog import Backlogs
 from dra_daemon.service.protocol import (
     Core,
     CpuReport,
-    Explanation,
-    MarketReport,
     MemoryReport,
     PoolReport,
-    Rule,
     ServiceReport,
     StatusReport,
     TimedEvent,
-    Worth,
 )
 from dra_daemon.service.tally import Tally
 from dra_daemon.units import format_cpu_list
 
-_DIGITS = 4
-_LARGEST = 1e12
 _POOLS_IN_SUMMARY = 8
 
 
@@ -76,6 +65,7 @@ def _pool_reports(
             futile.setdefault(valuation.pool, []).append(valuation.note)
         learned[valuation.pool] = min(learned.get(valuation.pool, 1.0), float(valuation.progress))
     busy, waiting, busy_s, waiting_s = (row.tolist() for row in (*tally.means, *tally.totals_s()))
+    clear, spare_bytes = _clear_cpus(loop.config.pools, status, look), _spare_bytes(loop, status)
     for row, pool in enumerate(status.pools):
         own_notes = pool.note, notes.get(pool.name), backlogs.problems.get(pool.name)
         yield PoolReport(
@@ -87,32 +77,73 @@ def _pool_reports(
             waiting[row],
             busy_s[row],
             waiting_s[row],
-            _cpu_report(pool, row, look),
-            _memory_report(pool, row, look, tally),
+            _cpu_report(pool, row, look, clear.get(row)),
+            _memory_report(pool, row, look, tally, spare_bytes),
             queues.get(pool.name),
             learned.get(pool.name),
             (*filter(None, own_notes), *futile.get(pool.name, ())),
         )
 
 
-def _cpu_report(pool: PoolStatus, row: int, look: Look) -> CpuReport | None:
+def _spare_bytes(loop: Loop, status: Status) -> int:
+    """What is left beyond all minimums. No pool can gain more, whatever its own maximum."""
+    host_bytes = loop.host.memory_bytes
+    least_bytes = sum(pool.min_memory_bytes or 0 for pool in status.pools)
+    return max(host_bytes - int(loop.config.reserve.memory.of(host_bytes)) - least_bytes, 0)
+
+
+def _cpu_report(pool: PoolStatus, row: int, look: Look, clear: int | None) -> CpuReport | None:
     if not pool.max_cpus:
         return None
     live = look.sample.holdings.cpus[row]
     meant = look.allocation.cpus[row] or live
     return CpuReport(
-        len(meant), format_cpu_list(meant), format_cpu_list(live), pool.min_cpus, pool.max_cpus
+        len(meant),
+        format_cpu_list(meant),
+        format_cpu_list(live),
+        pool.min_cpus,
+        pool.max_cpus,
+        pool.exclusive,
+        _is_fenced(row, look),
+        clear,
+        look.allocation.weight(row),
+        look.sample.holdings.weight(row),
     )
 
 
-def _memory_report(pool: PoolStatus, row: int, look: Look, tally: Tally) -> MemoryReport | None:
+def _is_fenced(row: int, look: Look) -> bool:
+    market, proposal = look.seen.fences, look.decision.fences
+    if market is None:
+        return False
+    units = proposal.counts[row] if proposal else market.held[row]
+    return bool(units < min(market.units, market.usable[row]))
+
+
+def _clear_cpus(listed: Container[str], status: Status, look: Look) -> dict[int, int]:
+    """By row, how many of a pool's CPUs no lighter pool of the policy may run on."""
+    by_weight: dict[float, dict[int, frozenset[int]]] = {}
+    for row, pool in enumerate(status.pools):
+        if not pool.exclusive and pool.name in listed:
+            by_weight.setdefault(pool.weight, {})[row] = look.allocation.cpus[row]
+    clear: dict[int, int] = {}
+    of_lighter: set[int] = set()
+    for _, tier in sorted(by_weight.items()):
+        if of_lighter:
+            clear |= {row: len(cpus - of_lighter) for row, cpus in tier.items()}
+        of_lighter.update(*tier.values())
+    return clear
+
+
+def _memory_report(
+    pool: PoolStatus, row: int, look: Look, tally: Tally, spare_bytes: int
+) -> MemoryReport | None:
     if pool.min_memory_bytes is None or pool.max_memory_bytes is None or not tally.memory:
         return None
     return MemoryReport(
         look.allocation.memory_limit_bytes[row],
         look.sample.holdings.memory_limit_bytes[row],
         pool.min_memory_bytes,
-        pool.max_memory_bytes,
+        min(pool.max_memory_bytes, pool.min_memory_bytes + spare_bytes),
         int(tally.memory.used_bytes[row]),
         int(tally.memory.working_set_bytes[row]),
         float(tally.memory.waiting[row]),
@@ -130,8 +161,8 @@ def _cores(host: Host) -> tuple[Core, ...]:
 def summary(status: Status, look: Look) -> str:
     """One line for `systemctl status`."""
     shares = [
-        f"{name} {len(cpus)}"
-        for name, cpus in zip(look.pools, look.allocation.cpus, strict=True)
+        f"{pool.name} {len(cpus)}{_manner(pool, row, look)}"
+        for row, (pool, cpus) in enumerate(zip(status.pools, look.allocation.cpus, strict=True))
         if cpus
     ]
     if len(shares) > _POOLS_IN_SUMMARY:
@@ -148,61 +179,8 @@ def summary(status: Status, look: Look) -> str:
     return "; ".join(parts)
 
 
-def explanation(
-    loop: Loop, look: Look, moves: tuple[TimedEvent, ...], with_curves: bool
-) -> Explanation:
-    status = loop.status()
-    valuations = {(one.resource, one.pool): one for one in loop.explain()}
-    sizes: dict[Resource, int] = {"cpu": status.cpus_per_unit, "memory": status.memory_block_bytes}
-    markets = []
-    offered, proposed = (look.seen.cpu, look.seen.memory), (look.decision.cpu, look.decision.memory)
-    for resource, market, proposal in zip(sizes, offered, proposed, strict=True):
-        if market is None:
-            continue
-        changes = (proposal.counts if proposal else market.held) - market.held
-        pools = tuple(
-            Worth(
-                pool.name,
-                pool.state,
-                int(market.held[row]),
-                int(market.minimum[row]),
-                int(market.maximum[row]),
-                _short(market.busy[row]),
-                _short(market.waiting[row]),
-                float(market.transfer_cost[row]),
-                change=int(changes[row]),
-                **_valued(valuations.get((resource, pool.name)), with_curves),
-            )
-            for row, pool in enumerate(status.pools)
-            if (pool.max_cpus if resource == "cpu" else pool.max_memory_bytes)
-        )
-        if pools:
-            markets.append(MarketReport(resource, sizes[resource], pools))
-    return Explanation(
-        look.sample.wall_time_s, status.mode, status.policy, status.fallback, tuple(markets), moves
-    )
-
-
-def _valued(valuation: Valuation | None, with_curve: bool) -> dict[str, Any]:
-    if valuation is None:
-        return {}
-    rules = sorted(valuation.rules, key=lambda rule: -rule.strength)
-    return {
-        "gain": _short(valuation.gain),
-        "loss": _short(valuation.loss),
-        "curve": tuple(
-            np.nan_to_num(valuation.curve).clip(-_LARGEST, _LARGEST).round(_DIGITS).tolist()
-        )
-        if with_curve
-        else (),
-        "rules": tuple(
-            Rule(rule.condition, _short(rule.strength), _short(rule.output)) for rule in rules
-        ),
-        "learned": _short(valuation.progress),
-        "note": valuation.note,
-    }
-
-
-def _short(value: float) -> float:
-    """JSON has no infinity and no NaN."""
-    return round(min(max(-_LARGEST, float(value)), _LARGEST), _DIGITS)
+def _manner(pool: PoolStatus, row: int, look: Look) -> str:
+    if pool.exclusive:
+        return ""
+    idle = " and idle class" * (look.allocation.weight(row) == IDLE)
+    return f" {'fenced' if _is_fenced(row, look) else 'shared'}{idle}"

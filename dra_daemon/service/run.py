@@ -52,8 +52,8 @@ def run(config_path: Path, dry_run: bool, duration_s: float | None) -> int:
             raise
         except Exception as error:
             message = (
-                f"dra failed: {error!r}. The CPU split stays for a restart to adopt; "
-                "`dra restore` undoes it."
+                f"dra failed: {error!r}. CPU lists and weights stay for a restart to adopt; "
+                "`dra restore` undoes them."
             )
             log(Event("crashed", message, {"traceback": traceback.format_exc()}, "error"))
         finally:

@@ -1,10 +1,18 @@
 """Wording shared by logs and commands."""
 
 import time
+from collections.abc import Sequence
 
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def listed(names: Sequence[str], most: int = 4) -> str:
+    """Such as `a, b and c`."""
+    if len(names) > most:
+        names = [*names[: most - 1], f"{len(names) - most + 1} more"]
+    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
 
 
 def format_duration(seconds: float) -> str:

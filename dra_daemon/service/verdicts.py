@@ -33,7 +33,10 @@ def focused(explanation: Explanation, pool: str | None) -> Explanation:
         if pool is None or any(worth.pool == pool for worth in market.pools)
     )
     moves = tuple(timed for timed in explanation.moves if involves(timed, pool))
-    return replace(explanation, markets=markets, moves=moves[-MOST_MOVES:])
+    fences = explanation.fences
+    if fences and pool not in (None, *(fence.pool for fence in fences.pools)):
+        fences = None
+    return replace(explanation, markets=markets, moves=moves[-MOST_MOVES:], fences=fences)
 
 
 def verdicts(explanation: Explanation, market: MarketReport, pool: str | None) -> Iterator[str]:
@@ -41,7 +44,7 @@ def verdicts(explanation: Explanation, market: MarketReport, pool: str | None) -
     if explanation.mode in ("paused", "observing"):
         yield f"No move: dra is {explanation.mode}."
         return
-    if any(worth.gain is None and not _frozen(worth) for worth in market.pools):
+    if any(worth.gain is None and not frozen(worth) for worth in market.pools):
         rule = "the reactive rule" if explanation.fallback else f"policy {explanation.policy}"
         yield f"No values to show: {rule} has put none on these units."
         return
@@ -53,8 +56,8 @@ def verdicts(explanation: Explanation, market: MarketReport, pool: str | None) -
         for worth in market.pools:
             if worth.waiting >= 0.05 and (obstacle := _cannot_take(market, worth)):
                 yield f"{worth.pool} has tasks waiting, but {obstacle}."
-    elif frozen := _frozen(own):
-        yield f"No move: {own.pool} {frozen}."
+    elif why := frozen(own):
+        yield f"No move: {own.pool} {why}."
     else:
         more, less = f"{own.pool} gets no more", f"{own.pool} gives none up"
         obstacle = _cannot_take(market, own)
@@ -63,19 +66,19 @@ def verdicts(explanation: Explanation, market: MarketReport, pool: str | None) -
         yield f"{less}: it {obstacle}." if obstacle else _best_trade(market, takers, [own], less)
 
 
-def _frozen(worth: Worth) -> str | None:
+def frozen(worth: Worth) -> str | None:
     pinned = worth.state == "pinned" and worth.minimum == worth.maximum
     return "is pinned" if pinned else _FROZEN.get(worth.state)
 
 
 def _cannot_take(market: MarketReport, worth: Worth) -> str | None:
     full = worth.held >= worth.maximum
-    return _frozen(worth) or (f"may not go above {amount(market, worth.held)}" if full else None)
+    return frozen(worth) or (f"may not go above {amount(market, worth.held)}" if full else None)
 
 
 def _cannot_give(market: MarketReport, worth: Worth) -> str | None:
     spent = worth.held <= worth.minimum
-    return _frozen(worth) or (f"may not go below {amount(market, worth.held)}" if spent else None)
+    return frozen(worth) or (f"may not go below {amount(market, worth.held)}" if spent else None)
 
 
 def _bid(worth: Worth) -> float:

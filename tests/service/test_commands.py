@@ -11,8 +11,9 @@ import click
 import msgspec
 import pytest
 
-from dra_daemon.cli.status_view import core_map, render
-from dra_daemon.service import reports
+from dra_daemon.cli.core_map import core_map
+from dra_daemon.cli.status_view import render
+from dra_daemon.service import explanations
 from dra_daemon.service.listener import MAX_UNTRUSTED_CLIENTS
 from dra_daemon.service.peers import Peer, solaris_peer
 from dra_daemon.service.protocol import Core, Explanation, MarketReport, StatusReport, Worth
@@ -103,8 +104,9 @@ def test_status_and_explain_show_the_daemon_and_its_past(site):
     site.dra("pause")
     report = msgspec.convert(site.status(), StatusReport)
     assert sum(pool.cpus.count for pool in report.pools) == 8
+    assert daemon.await_event("started")["exclusive"] == "web, batch"
     assert report.moves[-1].event.message in site.dra("status")
-    (cells,) = (line for line in map(click.unstyle, core_map(report, 80)) if "node 0" in line)
+    cells = click.unstyle(core_map(report, 80)[-1])
     assert cells.count("W") == report.pools[0].cpus.count
     assert cells.count("B") == report.pools[1].cpus.count
     (market,) = json.loads(site.dra("explain", "--json"))["markets"]
@@ -256,7 +258,7 @@ def test_a_verdict_names_a_move_exactly_when_the_policy_makes_one(site):
     said = {True: set(), False: set()}
 
     def explain(look):
-        explanation = reports.explanation(loop, look, (), with_curves=False)
+        explanation = explanations.explanation(loop, look, (), with_curves=False)
         verdict = next(verdicts(explanation, explanation.markets[0], None))
         said[look.allocation.cpus != look.sample.holdings.cpus].add(verdict.split(" ", 1)[0])
         held_back.append("holds back" in verdict)

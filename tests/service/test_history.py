@@ -118,12 +118,12 @@ def test_a_newer_format_is_named_and_never_appended_to(tmp_path):
         read_history(tmp_path)
     newer = tmp_path / "history/0000000007.seg"
     newer.parent.mkdir()
-    newer.write_bytes(b"dra history 2\nunknown")
+    newer.write_bytes(b"dra history 3\nunknown")
     with pytest.raises(DraError, match="newer dra"):
         read_history(tmp_path)
     append(SegmentFiles(newer.parent), 0)
     assert read_history(tmp_path).unreadable == (newer,)
-    assert newer.read_bytes() == b"dra history 2\nunknown"
+    assert newer.read_bytes() == b"dra history 3\nunknown"
 
 
 @pytest.mark.parametrize(

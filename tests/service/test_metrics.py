@@ -60,8 +60,11 @@ def test_alerts_dashboard_and_docs_name_only_metrics_that_exist(site):
     site.start()
     report = msgspec.convert(site.status(), StatusReport)
     name = 'a"} 1\nforged{b="\\'
+    cpus = msgspec.structs.replace(report.pools[0].cpus, clear=1, kernel_weight=100)
     memory = MemoryReport(2, 2, 1, 3, 1, 1, 0.0, False)
-    pool = msgspec.structs.replace(report.pools[0], name=name, memory=memory, backlog=1.0)
+    pool = msgspec.structs.replace(
+        report.pools[0], name=name, cpus=cpus, memory=memory, backlog=1.0
+    )
     page = render(msgspec.structs.replace(report, pools=(pool,))).decode()
     assert value(page, "dra_pool_backlog", pool=name) == 1
 

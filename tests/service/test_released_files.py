@@ -36,13 +36,13 @@ def test_its_history_has_every_row_event_and_valuation():
     counts = len(recording.time_s), len(recording.events), len(recording.explanations)
     assert counts == (147, 28, 4)
     assert {name: np.nansum(getattr(recording, name)) for name in SUMS} == pytest.approx(SUMS)
+    assert np.isnan(recording.kernel_weight).all()
 
 
 def test_a_daemon_takes_over_its_models_overrides_and_history(site):
     shutil.copytree(FILES, site.state_dir)
     (site.folder / "demand.csv").write_text("time,pool,cpu,memory\n0,web,1,2GiB\n9999,web,1,2GiB\n")
     site.write(
-        exclusive=True,
         simulation={"cpus": 8, "memory": "8GiB", "trace": "demand.csv", "speed": 40},
         pools={name: pool | {"memory": {}} for name, pool in POOLS.items()},
     )

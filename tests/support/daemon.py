@@ -79,6 +79,7 @@ class Site:
             "backend": "recorded",
             "state_dir": "state",
             "runtime_dir": "run",
+            "exclusive": True,
             "reserve": {"cpus": 0},
             "simulation": {"cpus": 8, "trace": "demand.csv", "speed": speed},
             "pools": POOLS,

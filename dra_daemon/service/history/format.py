@@ -15,7 +15,9 @@ import msgspec
 from dra_daemon.service.protocol import Explanation, TimedEvent, plain_number
 
 FOLDER = "history"
-HEADER = b"dra history 1\n"
+HEADER = b"dra history 2\n"
+_READABLE_HEADERS = (b"dra history 1\n", HEADER)
+"""Format 1 has neither the last column, nor fences, nor `Setting.shared`."""
 COLUMNS = (
     "cpu_busy",
     "cpu_waiting",
@@ -28,6 +30,7 @@ COLUMNS = (
     "memory_used_bytes",
     "memory_working_set_bytes",
     "memory_waiting",
+    "kernel_weight",
 )
 VALUE_TYPE = "<f4"
 TIME_TYPE = "<f8"
@@ -44,6 +47,8 @@ class Setting(msgspec.Struct, frozen=True):
     memory_block_bytes: int
     policy: str
     mode: str
+    shared: tuple[str, ...] = ()
+    """The pools that share CPUs, so that their counts of CPUs overlap."""
 
 
 class Chunk(msgspec.Struct, frozen=True):
@@ -80,7 +85,7 @@ def read_chunks(path: Path, since_s: float, until_s: float) -> Iterator[Chunk]:
     decoder = msgspec.msgpack.Decoder(Chunk)
     with path.open("rb") as file:
         header = file.read(len(HEADER))
-        if not HEADER.startswith(header):
+        if not any(known.startswith(header) for known in _READABLE_HEADERS):
             raise UnknownFormatError(path)
         size = os.fstat(file.fileno()).st_size
         while len(start := file.read(_FRAME.size)) == _FRAME.size:

@@ -59,6 +59,8 @@ class Recording(Struct, frozen=True):
     memory_used_bytes: Table
     memory_working_set_bytes: Table
     memory_waiting: Table
+    kernel_weight: Table
+    """What dra meant the pool to have, with 0 for the idle class."""
 
 
 def read_history(
@@ -82,7 +84,8 @@ def read_history(
             explanations += [one for one in chunk.explanations if since_s <= one.time_s <= until_s]
             moments = np.frombuffer(chunk.times, TIME_TYPE).reshape(-1, 2)
             block = np.frombuffer(chunk.values, VALUE_TYPE)
-            block = block.reshape(len(COLUMNS), len(setting.pools), len(moments))
+            columns = block.size // max(len(setting.pools) * len(moments), 1)
+            block = block.reshape(columns, len(setting.pools), len(moments))
             wanted = (moments[:, 0] >= since_s) & (moments[:, 0] <= until_s)
             if not wanted.all():
                 moments, block = moments[wanted], block[:, :, wanted]
@@ -99,8 +102,8 @@ def read_history(
     values = np.full((len(COLUMNS), len(pools), rows), np.nan, np.float32)
     for names, first_row, block in blocks:
         if block.size:
-            columns = [column_of[name] for name in names]
-            values[:, columns, first_row : first_row + block.shape[2]] = block
+            places = [column_of[name] for name in names]
+            values[: len(block), places, first_row : first_row + block.shape[2]] = block
     time_s, elapsed_s = np.concatenate(times).T
     tables = {name: table.T for name, table in zip(COLUMNS, values, strict=True)}
     return Recording(

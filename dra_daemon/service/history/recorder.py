@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
@@ -21,7 +22,7 @@ from dra_daemon.service.history.format import (
     Setting,
     encode_frame,
 )
-from dra_daemon.service.protocol import Explanation, TimedEvent
+from dra_daemon.service.protocol import Explanation, FenceReport, MarketReport, TimedEvent
 from dra_daemon.service.tally import Tally
 from dra_daemon.service.threads import Saver
 
@@ -32,6 +33,8 @@ _MAX_ROWS = 64
 _MAX_EVENTS = 4096
 _MAX_UNWRITTEN_CHUNKS = 64
 _RULES_KEPT = 3
+
+_Report = TypeVar("_Report", MarketReport, FenceReport)
 
 
 class Recorder:
@@ -65,13 +68,13 @@ class Recorder:
 
     def add_row(self, look: Look, tally: Tally) -> None:
         sample, memory = look.sample, tally.memory
-        cpus, limits = self._meant.columns(look.allocation)
-        live_cpus, live_limits = self._live.columns(sample.holdings)
+        cpus, limits, weights = self._meant.columns(look.allocation)
+        live_cpus, live_limits, _ = self._live.columns(sample.holdings)
         row = (*tally.means, sample.measured, look.seen.weights, cpus, live_cpus)
         use = (self._unknown,) * 3
         if memory:
             use = memory.used_bytes, memory.working_set_bytes, memory.waiting
-        self._rows.append((*row, limits, live_limits, *use))
+        self._rows.append((*row, limits, live_limits, *use, weights))
         self._times.append((sample.wall_time_s, tally.elapsed_s))
         if abs(sample.wall_time_s - self._explained_s) >= CHUNK_S:
             self._add_explanation(abs(sample.wall_time_s - self._curves_s) >= CURVES_EVERY_S)
@@ -124,25 +127,26 @@ class Recorder:
 
 
 class _Shown:
-    """Holdings as a row of CPU counts and one of limits, made again only when they change."""
+    """Holdings as rows of CPU counts, limits and weights, made again only when they change."""
 
     def __init__(self) -> None:
-        self._last: tuple[Holdings, tuple[Floats, Floats]] | None = None
+        self._last: tuple[Holdings, tuple[Floats, ...]] | None = None
 
-    def columns(self, holdings: Holdings) -> tuple[Floats, Floats]:
+    def columns(self, holdings: Holdings) -> tuple[Floats, ...]:
         if not self._last or holdings is not self._last[0]:
             cpus = np.array([len(own) for own in holdings.cpus], float)
             limits = np.array([limit or np.nan for limit in holdings.memory_limit_bytes], float)
-            self._last = holdings, (cpus, limits)
+            weights = np.array([holdings.weight(row) for row in range(len(cpus))], float)
+            self._last = holdings, (cpus, limits, weights)
         return self._last[1]
 
 
 def _abridged(explanation: Explanation) -> Explanation:
-    markets = tuple(
-        replace(
-            market,
-            pools=tuple(replace(worth, rules=worth.rules[:_RULES_KEPT]) for worth in market.pools),
-        )
-        for market in explanation.markets
-    )
-    return replace(explanation, markets=markets, moves=())
+    markets = tuple(map(_with_strongest_rules, explanation.markets))
+    fences = explanation.fences and _with_strongest_rules(explanation.fences)
+    return replace(explanation, markets=markets, moves=(), fences=fences)
+
+
+def _with_strongest_rules(report: _Report) -> _Report:
+    pools = tuple(replace(worth, rules=worth.rules[:_RULES_KEPT]) for worth in report.pools)
+    return replace(report, pools=pools)
