@@ -57,7 +57,7 @@ class Host(Struct, frozen=True):
     cpus: tuple[Cpu, ...]
     """Those that may be shared out: online and not isolated."""
     memory_bytes: int
-    """Without reserved huge pages. 0 if this backend manages no memory."""
+    """Without huge pages that no memory limit counts. 0 if this backend manages no memory."""
     pools: tuple[PoolFacts, ...]
     """Those that exist now, in the policy's order; last `other`, if the backend has one."""
     observe_only: str | None = None
@@ -96,6 +96,8 @@ class MemorySample(Struct, frozen=True):
     """Mean tasks stalled on memory. Linux shows only the share of time with any, so at most 1."""
     unmanaged_bytes: float = 0.0
     """What the kernel and everything outside the managed pools hold and cannot give back."""
+    unmanaged_swappable_bytes: float = 0.0
+    """The part of that which the kernel could swap out, if the host ran short."""
 
 
 class SetCpus(Struct, frozen=True):

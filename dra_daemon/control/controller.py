@@ -1,15 +1,16 @@
 """One look, with no clock and no I/O: a sample goes in, and changes and events come out."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 from msgspec import Struct
 
-from dra_daemon.arrays import Counts
-from dra_daemon.backends.interface import Change, Holdings, Host, Sample, SetCpus
+from dra_daemon.arrays import Counts, Floats
+from dra_daemon.backends.interface import Change, Holdings, Host, Sample, SetCpus, SetWeight
 from dra_daemon.config.schema import Config
-from dra_daemon.control import narration
-from dra_daemon.control.cpus import CpuLedger
+from dra_daemon.control import fence_narration, narration, starvation
+from dra_daemon.control.cpus import CpuAllocation, Handover
 from dra_daemon.control.guard import LEAST_LOOK_GAP_S, WriteBudget
 from dra_daemon.control.headroom import WATCH_GAP_S, Headroom
 from dra_daemon.control.limits import Limits
@@ -21,7 +22,14 @@ from dra_daemon.control.roster import Roster
 from dra_daemon.control.supervisor import Supervisor
 from dra_daemon.control.window import merge
 from dra_daemon.events import Event
-from dra_daemon.policies.interface import Decision, Market, Observation, Proposal
+from dra_daemon.policies.interface import (
+    Decision,
+    FenceMarket,
+    FenceProposal,
+    Market,
+    Observation,
+    Proposal,
+)
 
 _EARLY_S = 1e-3
 """A look this much before the policy is due counts as on time."""
@@ -41,16 +49,19 @@ class Mandate(Struct, frozen=True):
 
 class Controller:
     def __init__(
-        self, mandate: Mandate, policy: Supervisor, budget: WriteBudget, last: Look | None
+        self,
+        mandate: Mandate,
+        policy: Supervisor,
+        budget: WriteBudget,
+        last: Look | None,
+        earlier: Handover,
     ) -> None:
         self.mandate, self._policy, self._budget = mandate, policy, budget
         config, host, limits, roster = mandate.config, mandate.host, mandate.limits, mandate.roster
         names = roster.names
         intended = last.allocation if last else Holdings((), ())
         known = last.pools if last else ()
-        self._cpus = CpuLedger(
-            limits.cpu, roster, host.slots, dict(zip(known, intended.cpus, strict=True))
-        )
+        self._cpus = CpuAllocation(limits.cpu, host, roster, earlier)
         self._headroom = Headroom(len(names), config.interval, host.slots, mandate.rescue_memory)
         self._memory = MemoryLedger(
             limits.memory,
@@ -71,18 +82,24 @@ class Controller:
         self.wakes_on_cpu = False
         self.wakes_on_memory = self._manages_memory and self._headroom.rescues
 
-    def look(self, sample: Sample, woken: bool) -> tuple[Look, list[Change]]:
+    def handover(self) -> Handover:
+        return self._cpus.handover()
+
+    def look(
+        self, sample: Sample, woken: bool, urgency: Mapping[str, float]
+    ) -> tuple[Look, list[Change]]:
         mandate, now_s = self.mandate, sample.time_s
         events = [*sample.events, *self._note_failures(sample)]
         mean = self._unseen = merge(self._unseen, sample)
-        cpu = self._cpus.open(sample, mean.cpu_busy, mean.cpu_waiting)
+        cpu = self._cpus.open(sample, mean)
+        fences = self._cpus.fences.market(mean)
         memory = None
         if self._manages_memory and sample.memory and mean.memory:
             memory = self._memory.open(sample, sample.memory, mean.memory)
         if self._observing:
             cpu = _as_live(cpu, sample, mandate.limits.cpu.placer)
 
-        cpu_proposal = memory_proposal = None
+        cpu_proposal = memory_proposal = fence_proposal = None
         woken = woken and self.wakes_on_cpu
         due = (woken or now_s >= self._policy_due_s - _EARLY_S) and mean.elapsed_s > 0
         if due or self._asked is None:
@@ -92,9 +109,10 @@ class Controller:
                 mean.elapsed_s,
                 woken,
                 mean.measured,
-                mandate.limits.weights,
+                _weights(mandate, urgency),
                 cpu,
                 memory,
+                fences,
             )
             decision = Decision(mandate.config.interval)
             if due and mandate.roster.names:
@@ -103,6 +121,7 @@ class Controller:
             self._policy_due_s = now_s + max(decision.next_look_s, LEAST_LOOK_GAP_S)
             self.wakes_on_cpu = decision.wake_on_pressure
             cpu_proposal, memory_proposal = decision.cpu, decision.memory
+            fence_proposal = decision.fences
             events += decision.events
 
         changes: list[Change] = []
@@ -118,12 +137,16 @@ class Controller:
                 changes += self._move_memory(sample, memory, memory_proposal, may_write, trades)
                 events += self._note_stalls()
             if may_write:
+                if fences:
+                    events += self._move_fences(now_s, fences, fence_proposal)
                 changes += self._move_cpus(sample, cpu, cpu_proposal, trades)
             for change in changes:
                 self._budget.spend(len(change.writes) + len(change.shrinks))
             events += self._narrate(trades, may_write)
 
         gap_s = WATCH_GAP_S if self._headroom.watchful else mandate.config.interval
+        if self._cpus.fences.holds_a_pool_back:
+            gap_s = min(gap_s, starvation.WATCH_GAP_S)
         self.next_look_s = min(self._policy_due_s, now_s + gap_s)
         names = mandate.roster.names
         return Look(names, sample, self._allocation, *self._asked, tuple(events)), changes
@@ -135,12 +158,32 @@ class Controller:
         proposal: Proposal | None,
         trades: list[Trade],
     ) -> list[Change]:
-        before = self._cpus.held
-        writes = self._cpus.settle(_chosen(market, proposal, before), sample)
-        if self._cpus.held is not before:
+        split = self._cpus.split
+        before = split.held
+        if (counts := _chosen(market, proposal, before)) is not before:
+            split.settle(counts, sample.time_s)
             per_unit = self.mandate.limits.cpu.placer.cpus_per_unit
-            trades.append(Trade("cpu", per_unit, before, self._cpus.held, market, proposal))
+            trades.append(Trade("cpu", per_unit, before, split.held, market, proposal))
+        writes = self._cpus.writes(sample)
         return [Change(writes)] if writes else []
+
+    def _move_fences(
+        self, now_s: float, market: FenceMarket, proposal: FenceProposal | None
+    ) -> list[Event]:
+        mandate, fences = self.mandate, self._cpus.fences
+        before = dict(fences.stances)
+        fences.settle(market, proposal, now_s)
+        if not (mandate.tell_moves and self._announced) or fences.stances == before:
+            return []
+        change = fence_narration.FenceChange(
+            market,
+            proposal,
+            before,
+            fences.stances,
+            self._asked[0].weights if self._asked else market.weights,
+            mandate.limits.cpu.placer.cpus_per_unit,
+        )
+        return list(fence_narration.events(change, mandate.roster, self._cpus.cpus))
 
     def _move_memory(
         self,
@@ -164,12 +207,9 @@ class Controller:
         return [change, *self._memory.rescue()]
 
     def _narrate(self, trades: list[Trade], settled: bool) -> list[Event]:
-        cpus, limits_bytes = self._cpus.cpus, self._memory.limits_bytes
-        if (
-            cpus is not self._allocation.cpus
-            or limits_bytes is not self._allocation.memory_limit_bytes
-        ):
-            self._allocation = Holdings(cpus, limits_bytes)
+        allocation = Holdings(self._cpus.cpus, self._memory.limits_bytes, self._cpus.weights)
+        if allocation != self._allocation:
+            self._allocation = allocation
         roster = self.mandate.roster
         events = []
         if not self._announced:
@@ -179,7 +219,6 @@ class Controller:
             events = [narration.split(roster, self._allocation)] if settled else []
         if not self.mandate.tell_moves:
             return events
-        allocation = self._allocation
         return [
             move for one in trades for move in narration.moves(one, roster, allocation)
         ] + events
@@ -187,9 +226,11 @@ class Controller:
     def _note_failures(self, sample: Sample) -> list[Event]:
         names = self.mandate.roster.names
         for failure in sample.failures:
-            if failure.write.pool in names:
-                ledger = self._cpus if isinstance(failure.write, SetCpus) else self._memory
-                ledger.write_failed(names.index(failure.write.pool), sample.time_s)
+            write = failure.write
+            if write.pool in names and isinstance(write, SetCpus | SetWeight):
+                self._cpus.write_failed(write, sample.time_s)
+            elif write.pool in names:
+                self._memory.write_failed(names.index(write.pool), sample.time_s)
         return [narration.write_failed(failure) for failure in sample.failures]
 
     def _note_stalls(self) -> list[Event]:
@@ -202,6 +243,15 @@ class Controller:
             narration.memory_stalled(name, limits_bytes[names.index(name)] or 0)
             for name in sorted(self.stalled - before)
         ] + [narration.memory_recovered(name) for name in sorted(before - self.stalled)]
+
+
+def _weights(mandate: Mandate, urgency: Mapping[str, float]) -> Floats:
+    if not urgency:
+        return mandate.limits.weights
+    weights: Floats = mandate.limits.weights * np.array(
+        [urgency.get(name, 1.0) for name in mandate.roster.names]
+    )
+    return weights
 
 
 def _chosen(market: Market, proposal: Proposal | None, before: Counts) -> Counts:

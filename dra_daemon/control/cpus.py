@@ -1,215 +1,148 @@
-"""Which CPUs each pool is meant to have, and the writes that bring the host there."""
+"""What each pool is meant to have of the CPUs, and the writes that bring the host there.
 
-from collections import defaultdict
+The split gives each exclusive pool its units, and the rest, the commons, to all that share. The
+fences say who may run where on the commons. CPU lists are derived from the two.
+"""
+
 from collections.abc import Mapping, Sequence
 
-import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
-from dra_daemon.arrays import Counts, Flags, Floats
-from dra_daemon.backends.interface import Sample, SetCpus
-from dra_daemon.config.schema import OTHER
-from dra_daemon.control.guard import Backoff, fit
+from dra_daemon.arrays import Counts, Floats
+from dra_daemon.backends.interface import Host, Sample, SetCpus, SetWeight
+from dra_daemon.control.fences import Fences, Stance
 from dra_daemon.control.limits import CpuBounds
 from dra_daemon.control.roster import Roster
+from dra_daemon.control.split import CpuSets, Split, Stake
 from dra_daemon.policies.interface import Market
 
-CpuSets = tuple[frozenset[int], ...]
 _NONE: frozenset[int] = frozenset()
-_LONGEST_BACKOFF_S = 8.0
 
 
-class CpuLedger:
-    """Each look calls `open`, then `settle` if it may write.
+class Handover(Struct, frozen=True):
+    """What one controller leaves to the next, by pool."""
 
-    The intended split is the truth while writes succeed, so drift is repaired. After a failed
-    write the live one is, and the pool that failed is left as it is for a while.
-    """
+    host: Host | None = None
+    stakes: Mapping[str, Stake] = {}
+    stances: Mapping[str, Stance] = {}
 
-    def __init__(
-        self,
-        bounds: CpuBounds,
-        roster: Roster,
-        slots: bool,
-        intended: Mapping[str, frozenset[int]],
-    ) -> None:
-        self._bounds, self._roster, self._slots = bounds, roster, slots
-        self._placer = bounds.placer
-        self._unit_of = {cpu: unit for unit, cpus in enumerate(self._placer.units) for cpu in cpus}
-        self._managed = bounds.maximum > 0
-        self._rehearsing = bool(roster.rehearsed.any())
-        self._holding_time = bool(bounds.min_hold_s.any())
-        self._hold_until_s = np.zeros(len(roster.names))
-        self._backoff = Backoff(_LONGEST_BACKOFF_S)
-        self._adopted = False
-        self._in_step_with: CpuSets | None = None
-        self._owned = [self._units_in(intended.get(name, _NONE)) for name in roster.names]
-        self._written: list[int] = []
-        self._swappable: list[int] = []
-        self._minimum, self._maximum = bounds.minimum, bounds.maximum
-        self._fitted: Counts | None = None
-        self.cpus: CpuSets = tuple(intended.get(name, _NONE) for name in roster.names)
-        self.held = _sizes(self._owned)
 
-    def write_failed(self, pool: int, now_s: float) -> None:
-        self._backoff.fail(pool, now_s)
-        self._adopted = False
+class CpuAllocation:
+    """Each look calls `open`. If it may write, it then settles both parts and takes `writes`."""
 
-    def open(self, sample: Sample, busy: Floats, waiting: Floats) -> Market:
-        """The market as the policy should see it: already within the bounds."""
-        per_unit = self._placer.cpus_per_unit
-        if per_unit > 1:
-            busy, waiting = busy / per_unit, waiting / per_unit
-        if self._backoff.resting and self._backoff.release(sample.time_s):
-            self._adopted = False
-        if not self._adopted:
-            self._adopt(sample.holdings.cpus)
-            # Until the last write has ended, what is live can still change.
-            self._adopted = not sample.writing
-            self._fitted = None
-        if self._fitted is None:
-            total = len(self._placer.units)
-            self._fitted = fit(
-                self._with_newcomers(busy), self._minimum, self._maximum, total, busy
-            )
+    def __init__(self, bounds: CpuBounds, host: Host, roster: Roster, earlier: Handover) -> None:
+        self._bounds, self._host, self._roster = bounds, host, roster
+        self._sharers = [pool.row for pool in bounds.sharers]
+        self._commons = bounds.commons_row
+        self.split = Split(bounds, self._as_one(roster), host.slots, earlier.stakes)
+        self.fences = Fences(bounds, host, roster, earlier.stances, host == earlier.host)
+        self._in_step: tuple[CpuSets, CpuSets] | None = None
 
-        held, minimum = self._fitted, self._minimum
-        if self._slots:
-            minimum = np.maximum(minimum, np.minimum(np.ceil(busy).astype(np.int64), held))
-        if self._holding_time:
-            minimum = np.where(self._hold_until_s > sample.time_s, held, minimum)
-        if self._rehearsing:
-            # Work beyond a would-be allocation would have waited, and waiting work used more.
-            lacking = np.maximum(held - _sizes(sample.holdings.cpus) / per_unit, 0.0)
-            served = np.minimum(busy + np.minimum(waiting, lacking), held)
-            shift = (served - busy) * self._roster.rehearsed
-            busy, waiting = busy + shift, np.maximum(waiting - shift, 0.0)
-        return Market(held, minimum, self._maximum, self._bounds.transfer_cost, busy, waiting)
+    @property
+    def cpus(self) -> CpuSets:
+        """Where each pool may run; nowhere, if its CPUs are not managed."""
+        if self._commons is None:
+            return self.split.cpus
+        cpus = [_NONE if row == self._commons else own for row, own in enumerate(self.split.cpus)]
+        for row in self.fences.stances:
+            cpus[row] = self.fences.cpus(row, self._commons_units())
+        return tuple(cpus)
 
-    def settle(self, counts: Counts, sample: Sample) -> tuple[SetCpus, ...]:
-        """Intend these counts, and return the writes in an order that never shares a CPU."""
-        if counts is not self.held:
-            owned = self._placer.place(self._owned, counts.tolist(), self._swappable)
-            before = self.held
-            self._intend(owned)
-            if self._holding_time:
-                until_s = sample.time_s + self._bounds.min_hold_s
-                self._hold_until_s = np.where(self.held > before, until_s, self._hold_until_s)
-            # Placement can fall short of the counts. The next market starts from what it did.
-            self._fitted = self.held
-            if (self.held < self._minimum).any():
-                self._fitted = None
-        live = sample.holdings.cpus
-        if live is self._in_step_with:
-            return ()
-        stale = [pool for pool in self._written if live[pool] != self.cpus[pool] != _NONE]
-        if not stale:
-            self._in_step_with = live
-        return self._ordered_writes(stale, live)
+    @property
+    def weights(self) -> tuple[int | None, ...]:
+        rows = range(len(self._roster.names)) if self._sharers else ()
+        return tuple(map(self.fences.weight, rows))
 
-    def _ordered_writes(self, pools: list[int], live: CpuSets) -> tuple[SetCpus, ...]:
-        """Each pool moves once the CPUs that it gains have been let go."""
-        names, wanted = self._roster.names, self.cpus
-        pending = {pool: live[pool] for pool in pools}
-        writes = []
-        while pending:
-            not_let_go = _NONE.union(*[cpus - wanted[pool] for pool, cpus in pending.items()])
-            ready = [p for p, cpus in pending.items() if not_let_go.isdisjoint(wanted[p] - cpus)]
-            if not ready:
-                # They wait for one another in a ring. The one that can best afford it goes halfway.
-                halfway = {
-                    pool: free
-                    for pool, cpus in pending.items()
-                    if cpus - wanted[pool] and (free := wanted[pool] - (not_let_go - cpus))
-                }
-                if halfway:
-                    least = self._minimum * self._placer.cpus_per_unit
-                    _, first = max((len(cpus) - least[p], p) for p, cpus in halfway.items())
-                    pending[first] = halfway[first]
-                    writes.append(SetCpus(names[first], halfway[first]))
-                    continue
-            for pool in ready or list(pending):
-                writes.append(SetCpus(names[pool], wanted[pool]))
-                del pending[pool]
-        return tuple(writes)
-
-    def _intend(self, owned: list[frozenset[int]]) -> None:
-        self.cpus = tuple(
-            cpus if units is before else self._cpus_in(pool, units)
-            for pool, (units, before, cpus) in enumerate(
-                zip(owned, self._owned, self.cpus, strict=True)
-            )
+    def handover(self) -> Handover:
+        names, stances = self._roster.names, self.fences.stances
+        return Handover(
+            self._host, self.split.stakes(), {names[row]: stances[row] for row in stances}
         )
-        self._owned, self.held = owned, _sizes(owned)
-        self._in_step_with = None
 
-    def _adopt(self, live: CpuSets) -> None:
-        """Take over as much of the live split as is a split."""
-        roster, bounds = self._roster, self._bounds
-        untouchable = roster.paused | roster.hands_off
-        untouchable[list(self._backoff.resting)] = True
-        claims = [
-            _NONE if not managed else units if rehearsed and units else self._units_in(cpus)
-            for managed, rehearsed, units, cpus in zip(
-                self._managed, roster.rehearsed, self._owned, live, strict=True
-            )
+    def write_failed(self, write: SetCpus | SetWeight, now_s: float) -> None:
+        row = self._roster.names.index(write.pool)
+        if isinstance(write, SetWeight):
+            self.fences.write_failed(row, now_s)
+        elif self._commons is not None and row in self._sharers:
+            self.split.write_failed(self._commons, now_s)
+        else:
+            self.split.write_failed(row, now_s)
+
+    def open(self, sample: Sample, mean: Sample) -> Market:
+        if self._commons is None:
+            return self.split.open(sample, sample.holdings.cpus, mean.cpu_busy, mean.cpu_waiting)
+        live = list(sample.holdings.cpus)
+        live[self._commons] = _NONE.union(*(live[row] for row in self._sharers))
+        busy, waiting = self._summed(mean.cpu_busy), self._summed(mean.cpu_waiting)
+        market = self.split.open(sample, tuple(live), busy, waiting)
+        self.fences.follow(sample, self._commons_units())
+        return market
+
+    def writes(self, sample: Sample) -> tuple[SetCpus | SetWeight, ...]:
+        """Weights go first: a fence does harm until its pool is in the idle class."""
+        live, wanted = sample.holdings.cpus, self.cpus
+        weights = self.fences.weight_writes(sample) if self._sharers else ()
+        if (live, wanted) == self._in_step:
+            return tuple(weights)
+        stale = [
+            row
+            for row in self.split.written
+            if row != self._commons and live[row] != wanted[row] != _NONE
         ]
-        owned = self._resolve(claims, untouchable & self._managed)
-        self.cpus = tuple(self._cpus_in(pool, units) for pool, units in enumerate(owned))
-        self._owned, self.held, self._in_step_with = owned, _sizes(owned), None
-        self._written = np.flatnonzero(self._managed & ~untouchable & ~roster.rehearsed).tolist()
-        movable = self._managed & ~untouchable & (bounds.min_hold_s == 0)
-        self._swappable = np.flatnonzero(movable).tolist()
+        if self._commons not in self.split.resting:
+            stale += [
+                row for row in self._sharers if self.fences.needs_list(row, wanted[row], live[row])
+            ]
+        self._in_step = None if stale or self.split.resting else (live, wanted)
+        least = self.split.minimum * self._bounds.placer.cpus_per_unit
+        return (*weights, *_in_order(stale, live, wanted, least, self._roster.names))
 
-        fixed = untouchable & (self.held > 0)
-        minimum = np.where(fixed, self.held, bounds.minimum)
-        self._maximum = np.where(fixed, self.held, bounds.maximum)
-        # On a host that has shrunk the largest minimums yield first; one unit a pool comes last.
-        for least in (np.minimum(minimum, 1), 0):
-            if minimum.sum() > len(self._placer.units):
-                floor = np.where(fixed, minimum, least)
-                minimum = fit(minimum, floor, minimum, len(self._placer.units), np.zeros(len(live)))
-        self._minimum = minimum
-        self._maximum = np.where(minimum > 0, self._maximum, 0)
+    def _commons_units(self) -> frozenset[int]:
+        """On a host with too few CPUs to go round, those that share go unconfined."""
+        assert self._commons is not None
+        return self.split.owned[self._commons] or self._bounds.placer.everything
 
-    def _resolve(self, claims: list[frozenset[int]], untouchable: Flags) -> list[frozenset[int]]:
-        """One owner for each unit, or none where several pools have an equal claim."""
-        owners: dict[int, int] = {}
-        unserved = int(self._managed.sum())
-        for pool in np.flatnonzero(untouchable).tolist():
-            # The others keep off what dra may not change, if that leaves each of them a unit.
-            taken = claims[pool].difference(owners)
-            if taken and len(self._placer.units) - len(owners) - len(taken) >= unserved - 1:
-                owners.update(dict.fromkeys(taken, pool))
-                unserved -= 1
-        rivals = defaultdict(list)
-        for pool, units in enumerate(claims):
-            for unit in units.difference(owners):
-                rivals[unit].append((unit not in self._owned[pool], len(units), pool))
-        for unit, ranks in rivals.items():
-            # The intended owner wins; failing that, the pool that is confined most narrowly.
-            first, *rest = sorted(ranks)
-            if not rest or first[:2] != rest[0][:2]:
-                owners[unit] = first[2]
-        owned = defaultdict(list)
-        for unit, pool in owners.items():
-            owned[pool].append(unit)
-        return [frozenset(owned[pool]) for pool in range(len(claims))]
+    def _summed(self, values: Floats) -> Floats:
+        summed = values.copy()
+        summed[self._sharers] = 0.0
+        summed[self._commons] = values[self._sharers].sum()
+        return summed
 
-    def _with_newcomers(self, busy: Floats) -> Counts:
-        """A pool that has nothing yet starts with what a split by use would give it."""
-        newcomers = (self.held == 0) & (self._maximum > 0)
-        if not newcomers.any():
-            return self.held
-        by_use = fit(self._minimum, self._minimum, self._maximum, len(self._placer.units), busy)
-        return np.where(newcomers, by_use, self.held)
-
-    def _units_in(self, cpus: frozenset[int]) -> frozenset[int]:
-        return frozenset(self._unit_of[cpu] for cpu in cpus if cpu in self._unit_of)
-
-    def _cpus_in(self, pool: int, units: frozenset[int]) -> frozenset[int]:
-        reserved = self._placer.reserved if self._roster.names[pool] == OTHER else _NONE
-        return reserved.union(*map(self._placer.units.__getitem__, units))
+    def _as_one(self, roster: Roster) -> Roster:
+        """The commons can move only while every pool on it can."""
+        if self._commons is None:
+            return roster
+        rehearsed, paused = roster.rehearsed.copy(), roster.paused.copy()
+        rehearsed[self._commons] = roster.rehearsed[self._sharers].all()
+        paused[self._commons] = roster.paused[self._sharers].any()
+        hands_off = roster.hands_off.copy()
+        hands_off[self._commons] = roster.hands_off[self._sharers].all()
+        return replace(roster, rehearsed=rehearsed, paused=paused, hands_off=hands_off)
 
 
-def _sizes(sets: Sequence[frozenset[int]]) -> Counts:
-    return np.array([len(members) for members in sets], dtype=np.int64)
+def _in_order(
+    rows: list[int], live: CpuSets, wanted: CpuSets, least: Counts, names: Sequence[str]
+) -> list[SetCpus]:
+    """Each pool moves once the CPUs that it gains have been let go."""
+    pending = {row: live[row] for row in rows}
+    writes = []
+    while pending:
+        not_let_go = _NONE.union(*[cpus - wanted[row] for row, cpus in pending.items()])
+        ready = [row for row, cpus in pending.items() if not_let_go.isdisjoint(wanted[row] - cpus)]
+        if not ready:
+            # They wait for one another in a ring. The one that can best afford it goes halfway.
+            halfway = {
+                row: free
+                for row, cpus in pending.items()
+                if cpus - wanted[row] and (free := wanted[row] - (not_let_go - cpus))
+            }
+            if halfway:
+                _, first = max((len(cpus) - least[row], row) for row, cpus in halfway.items())
+                pending[first] = halfway[first]
+                writes.append(SetCpus(names[first], halfway[first]))
+                continue
+        for row in ready or list(pending):
+            writes.append(SetCpus(names[row], wanted[row]))
+            del pending[row]
+    return writes

@@ -1,11 +1,19 @@
 """The checks that no policy gets past: bounds, totals and the rate of writes."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 
 from dra_daemon.arrays import Counts, Floats
-from dra_daemon.policies.interface import Decision, Market, Observation, Proposal
+from dra_daemon.policies.interface import (
+    Decision,
+    FenceMarket,
+    FenceProposal,
+    Market,
+    Observation,
+    Proposal,
+)
 
 LEAST_LOOK_GAP_S = 0.05
 
@@ -14,8 +22,13 @@ def vet(decision: Decision, seen: Observation) -> None:
     """Raise unless acting on the decision keeps every pool within its bounds."""
     if not decision.next_look_s > 0 or decision.next_look_s == np.inf:
         raise ValueError(f"it asked for its next look in {decision.next_look_s} s")
-    _vet_proposal(decision.cpu, seen.cpu)
-    _vet_proposal(decision.memory, seen.memory)
+    for proposal, market in ((decision.cpu, seen.cpu), (decision.memory, seen.memory)):
+        _vet_proposal(proposal, market)
+        if proposal and market and proposal.counts is not market.held:
+            _vet_total(proposal.counts, market)
+    _vet_proposal(decision.fences, seen.fences)
+    if decision.fences and seen.fences:
+        _vet_fences(decision.fences, seen.fences)
 
 
 def _vet_proposal(proposal: Proposal | None, market: Market | None) -> None:
@@ -34,8 +47,20 @@ def _vet_proposal(proposal: Proposal | None, market: Market | None) -> None:
         raise ValueError(f"it answered {counts}, not one whole number a pool")
     if ((counts < market.minimum) | (counts > market.maximum)).any():
         raise ValueError(f"it answered {counts}, outside the pools' limits")
+
+
+def _vet_total(counts: Counts, market: Market) -> None:
     if counts.sum() != market.held.sum():
         raise ValueError(f"it shared out {counts.sum()} units of {market.held.sum()}")
+
+
+def _vet_fences(proposal: FenceProposal, market: FenceMarket) -> None:
+    if proposal.idle.shape != market.idle.shape or (proposal.idle > market.can_idle).any():
+        raise ValueError(f"it answered {proposal.idle} for the idle class, which is not allowed")
+    fences = set(zip(market.tiers.tolist(), proposal.counts.tolist(), strict=True))
+    for (tier, units), (lighter, its_units) in pairwise(sorted(fences)):
+        if tier >= 0 and (lighter == tier or its_units > units):
+            raise ValueError(f"it answered {proposal.counts}, fences that do not nest")
 
 
 def _has_nan(values: Floats) -> bool:

@@ -11,10 +11,11 @@ from dra_daemon.arrays import Counts, Flags, Floats
 from dra_daemon.backends.interface import Host, PoolFacts
 from dra_daemon.config.rules import check_limit_order
 from dra_daemon.config.schedule import variants
-from dra_daemon.config.schema import Config, Pool
+from dra_daemon.config.schema import OTHER, Config, Pool
 from dra_daemon.control.look import Look
 from dra_daemon.control.overrides import Overrides, Pin
 from dra_daemon.control.placement import Placer
+from dra_daemon.control.sharing import Sharer, least_reaches, tiers_of
 from dra_daemon.errors import DraError, PolicyKeyError
 from dra_daemon.units import MIB, format_size
 
@@ -31,6 +32,9 @@ class CpuBounds(Struct, frozen=True):
     maximum: Counts
     transfer_cost: Floats
     min_hold_s: Floats
+    sharers: tuple[Sharer, ...]
+    commons_row: int | None
+    """In the split, this row stands for all of `sharers`, and their own bounds there are 0."""
 
 
 class MemoryBounds(Struct, frozen=True):
@@ -93,7 +97,8 @@ def check_overrides(
         if pin.memory_bytes:
             _check_memory_pin(pin.memory_bytes, config, host, facts, last)
     try:
-        _check_minimums(config, host, new.pins)
+        for variant in variants(config):
+            _check_minimums(variant, host, new.pins)
     except PolicyKeyError as error:
         shortage = error.problem.partition(";")[0]
         raise DraError(f"with this pin {shortage}; pin less, or unpin another pool") from None
@@ -138,18 +143,22 @@ def _check_memory_pin(
 def _check_minimums(config: Config, host: Host, pins: Mapping[str, Pin]) -> None:
     limits = Limits.resolve(config, host, pins)
     names = [facts.name for facts in host.pools]
-    listed = np.array([name in config.pools for name in names], dtype=bool)
+    listed = np.array([name != OTHER for name in names], dtype=bool)
 
     cpu = limits.cpu
     per_unit, units = cpu.placer.cpus_per_unit, len(cpu.placer.units)
     if cpu.minimum.sum() > units:
-        culprit = names[int((cpu.minimum * listed).argmax())]
+        asked = cpu.minimum.copy()
+        for pool in cpu.sharers:
+            asked[pool.row] = pool.kept_clear
+        culprit = names[int((asked * listed).argmax())]
         unlisted = int(cpu.minimum[~listed].sum()) * per_unit + len(cpu.placer.reserved)
+        keys = "cpus.min or reserve.cpus" if unlisted else "cpus.min"
+        reserve = f" and the reserve {unlisted}" if unlisted else ""
         raise PolicyKeyError(
             ("pools", culprit, "cpus", "min"),
-            f"the pools' minimums need {int(cpu.minimum[listed].sum()) * per_unit} CPUs and the "
-            f"reserve {unlisted}, but this host has {len(host.cpus)}; lower cpus.min or "
-            "reserve.cpus, or give some pools `cpus: off`",
+            f"the pools' minimums need {int(cpu.minimum[listed].sum()) * per_unit} CPUs{reserve}, "
+            f"but this host has {len(host.cpus)}; lower {keys}, or give some pools `cpus: off`",
         )
 
     memory = limits.memory
@@ -180,16 +189,45 @@ def _check_minimums(config: Config, host: Host, pins: Mapping[str, Pin]) -> None
 
 def _cpu_bounds(config: Config, host: Host, pools: list[Pool], pins: list[Pin]) -> CpuBounds:
     placer = Placer(host, config, strict=False)
+    # Pinned CPUs of pools that share may overlap, so they bound only the commons.
+    sharing = [facts for facts in host.pools if config.shares(facts.name)]
+    pinned = placer.units_in(frozenset[int]().union(*(facts.pinned_cpus for facts in sharing)))
     ranges = [
-        _unit_range(pool, facts, pin, placer, cap, len(host.cpus))
+        _unit_range(
+            pool,
+            PoolFacts(facts.name) if config.shares(facts.name) else facts,
+            pin,
+            placer,
+            cap,
+            len(host.cpus),
+        )
         for pool, facts, pin, cap in zip(pools, host.pools, pins, placer.unit_caps, strict=True)
     ]
+    sharers, commons_row = [], None
+    for row, (pool, facts, pin) in enumerate(zip(pools, host.pools, pins, strict=True)):
+        if config.shares(facts.name):
+            least, most = ranges[row]
+            # `other` has a minimum only beside exclusive pools, and keeps nothing clear.
+            asked = pin.cpus or (facts.name != OTHER and pool.cpus and pool.cpus.min.value)
+            listed = facts.name in config.pools
+            sharers.append(Sharer(row, pool.weight, least if asked else 0, most, listed))
+    if sharers:
+        tiers = tiers_of(sharers)
+        least = max(
+            least_reaches(tiers)[0], len(pinned), *(ranges[pool.row][0] for pool in sharers)
+        )
+        for sharer in sharers:
+            ranges[sharer.row] = 0, 0
+        commons_row = tiers[0].pools[0].row
+        ranges[commons_row] = least, max(least, len(placer.units))
     return CpuBounds(
         placer,
         np.array([least for least, _ in ranges], dtype=np.int64),
         np.array([most for _, most in ranges], dtype=np.int64),
         _costs([pool.transfer_cost.cpu for pool in pools], config.transfer_cost.cpu),
         np.array([pool.min_hold for pool in pools], dtype=float),
+        tuple(sharers),
+        commons_row,
     )
 
 

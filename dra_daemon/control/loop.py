@@ -11,6 +11,7 @@ from dra_daemon.backends.interface import Backend, Sample, Wake
 from dra_daemon.config.schedule import scheduled
 from dra_daemon.config.schema import Config
 from dra_daemon.control.controller import Controller, Mandate
+from dra_daemon.control.cpus import Handover
 from dra_daemon.control.guard import WriteBudget
 from dra_daemon.control.limits import Limits, check_limits, check_overrides
 from dra_daemon.control.look import Look, Status
@@ -18,6 +19,7 @@ from dra_daemon.control.overrides import Overrides
 from dra_daemon.control.roster import Roster
 from dra_daemon.control.status import status_of
 from dra_daemon.control.supervisor import Supervisor
+from dra_daemon.errors import DraError
 from dra_daemon.policies.interface import Model, PolicyFactory, Setup, Valuation
 from dra_daemon.policies.registry import policy_named
 
@@ -52,11 +54,13 @@ class Loop:
         self._following = False
         self._reviewed_minute: float | None = None
         self.overrides = overrides or Overrides()
+        self.urgency: Mapping[str, float] = {}
+        """By pool: what to multiply the price of its waiting by."""
         self.last: Look | None = None
         self.config = self._config_now = config
         self._overrides_now = self.overrides
         self.host = backend.attach(config)
-        self._controller = self._appoint()
+        self._controller = self._appoint(Handover())
         self._deadline_s = backend.now_s() + min(config.interval, self.host.first_sample_s)
 
     def run(self, duration_s: float | None = None) -> None:
@@ -90,16 +94,26 @@ class Loop:
         """Raises `DraError`, and changes nothing, if the policy does not fit the host."""
         host = self._backend.inspect(config)
         check_limits(config, host)
+        pins = {name: pin for name, pin in self._overrides_now.pins.items() if name in config.pools}
+        try:
+            check_overrides(Overrides(pins=pins), Overrides(), config, host)
+        except DraError as error:
+            raise DraError(f"this policy would break a pin (see `dra unpin`): {error}") from None
         self.switch_to(config)
 
     def switch_to(self, config: Config) -> None:
         """Like `reload`, for a policy already accepted: it works however the host has changed."""
-        self.config = config
-        self._attach()
+        before, self.config = self.config, config
+        try:
+            self._attach()
+        except Exception:
+            self.config = before
+            self._attach()
+            raise
 
     def override(self, overrides: Overrides) -> None:
         """Raises `DraError`, and changes nothing, if what is new in them cannot be met."""
-        check_overrides(overrides, self._overrides_now, self._config_now, self.host, self.last)
+        check_overrides(overrides, self._overrides_now, self.config, self.host, self.last)
         self.overrides = overrides
         self._review(force=True)
         self._look_soon()
@@ -122,7 +136,7 @@ class Loop:
             sample = self._with_backlog(sample, queues)
         if sample.wall_time_s // 60 != self._reviewed_minute or self._overrides_now.pins:
             self._review(sample.wall_time_s)
-        look, changes = self._controller.look(sample, woken)
+        look, changes = self._controller.look(sample, woken, self.urgency)
         for change in changes:
             self._backend.submit(change)
         self.last, self._deadline_s = look, self._controller.next_look_s
@@ -160,19 +174,24 @@ class Loop:
             config = self._config_now if same_minute else scheduled(config, wall_time_s)
         if force or overrides != self._overrides_now or config != self._config_now:
             self._config_now, self._overrides_now = config, overrides
-            self._controller = self._appoint()
+            self._controller = self._appoint(self._controller.handover())
 
-    def _appoint(self) -> Controller:
+    def _appoint(self, earlier: Handover) -> Controller:
         config, host, overrides = self._config_now, self.host, self._overrides_now
+        if host.slots:
+            config = replace(config, exclusive=True)
         limits = Limits.resolve(config, host, overrides.pins)
+        names = tuple(pool.name for pool in host.pools)
         setup = Setup(
-            tuple(pool.name for pool in host.pools),
+            names,
             len(limits.cpu.placer.units),
             limits.memory.blocks,
             config.interval,
             config.learning,
             host.slots,
             config.frl,
+            splits=any(config.pool(name).cpus and config.is_exclusive(name) for name in names),
+            shares=bool(limits.cpu.sharers),
         )
         policy = self._policy
         if policy is None or (policy.name, policy.setup) != (config.policy, setup):
@@ -182,4 +201,4 @@ class Loop:
         observing = policy.follows_host or host.observe_only is not None
         roster = Roster.of(config, host, overrides, observing)
         mandate = Mandate(config, host, limits, roster, self._rescue_memory, self._tell_moves)
-        return Controller(mandate, policy, self._budget, self.last)
+        return Controller(mandate, policy, self._budget, self.last, earlier)

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from msgspec import Struct
 
 from dra_daemon.arrays import Counts
-from dra_daemon.backends.interface import Failure, Holdings, SetCpus
+from dra_daemon.backends.interface import Failure, Holdings, SetCpus, SetWeight
 from dra_daemon.control.roster import Roster
 from dra_daemon.events import Event, Resource
 from dra_daemon.policies.interface import Market, Proposal
@@ -38,6 +38,8 @@ def moves(trade: Trade, roster: Roster, allocation: Holdings) -> Iterator[Event]
         reason = "; ".join(
             _why(trade, pool, roster.names[pool], pool == receiver) for pool in reversed(ends)
         )
+        if trade.resource == "memory" and _heap_takes_cache(trade, donor, receiver):
+            reason += f"; a heap comes before cache, so give {source} a memory.min to keep its own"
         size = units * trade.unit_size
         fields: dict[str, str | int | float | bool] = {
             "resource": trade.resource,
@@ -59,16 +61,16 @@ def moves(trade: Trade, roster: Roster, allocation: Holdings) -> Iterator[Event]
 
 
 def split(roster: Roster, allocation: Holdings) -> Event:
-    shares = "; ".join(
-        f"{name} has "
-        + " and ".join(
-            [f"CPUs {format_cpu_list(cpus)}"] * bool(cpus) + [format_size(limit or 0)] * bool(limit)
-        )
-        for name, cpus, limit in zip(
-            roster.names, allocation.cpus, allocation.memory_limit_bytes, strict=True
-        )
-        if cpus or limit
-    )
+    def share(row: int) -> Iterator[str]:
+        if cpus := allocation.cpus[row]:
+            yield f"CPUs {format_cpu_list(cpus)}"
+        if (weight := allocation.weight(row)) is not None:
+            yield f"kernel weight {weight}" if weight else "the idle class"
+        if limit := allocation.memory_limit_bytes[row]:
+            yield format_size(limit)
+
+    parts = {name: " and ".join(share(row)) for row, name in enumerate(roster.names)}
+    shares = "; ".join(f"{name} has {text}" for name, text in parts.items() if text)
     dry_run = bool(roster.rehearsed.all())
     message = f"{'would start' if dry_run else 'starting'} from this split: {shares}"
     return Event("split", message, {"split": shares, "dry_run": dry_run})
@@ -76,11 +78,12 @@ def split(roster: Roster, allocation: Holdings) -> Event:
 
 def write_failed(failure: Failure) -> Event:
     write = failure.write
-    resource, what = (
-        ("cpu", f"CPUs to {format_cpu_list(write.cpus)}")
-        if isinstance(write, SetCpus)
-        else ("memory", f"memory limit to {format_size(write.limit_bytes)}")
-    )
+    if isinstance(write, SetCpus):
+        resource, what = "cpu", f"CPUs to {format_cpu_list(write.cpus)}"
+    elif isinstance(write, SetWeight):
+        resource, what = "cpu", f"kernel weight to {write.weight or 'idle'}"
+    else:
+        resource, what = "memory", f"memory limit to {format_size(write.limit_bytes)}"
     return Event(
         "write_failed",
         f"could not set {write.pool}'s {what}: {failure.cause}; dra will try again",
@@ -110,6 +113,14 @@ def _pairs(changes: list[int]) -> Iterator[tuple[int | None, int | None, int]]:
     taken = [pool for pool, change in enumerate(changes) for _ in range(change)]
     for (donor, receiver), units in Counter(zip_longest(given, taken)).items():
         yield donor, receiver, units
+
+
+def _heap_takes_cache(trade: Trade, donor: int | None, receiver: int | None) -> bool:
+    if donor is None or receiver is None:
+        return False
+    market = trade.market
+    forced = trade.before[receiver] < market.minimum[receiver] and market.busy[receiver] > 0
+    return bool(forced and trade.after[donor] < market.busy[donor])
 
 
 def _why(trade: Trade, pool: int, name: str, receiving: bool) -> str:

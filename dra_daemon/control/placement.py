@@ -7,6 +7,7 @@ a NUMA node are interchangeable, so a move chooses among those few groups rather
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from dra_daemon.backends.interface import Cpu, Host, PoolFacts
@@ -31,11 +32,32 @@ class Placer:
     def __init__(self, host: Host, config: Config, strict: bool = True) -> None:
         """Without `strict`, ids and nodes that cannot work are ignored, as after a hotplug."""
         self._host, self._config = host, config
+        self._shares = [config.shares(pool.name) for pool in host.pools]
+        self._splits = any(
+            pool.cpus and config.is_exclusive(name) for name, pool in config.pools.items()
+        )
         self._lay_out(whole_cores=config.cpu_unit == "core")
         if self.cpus_per_unit > 1 and not self._cores_fit():
             self._lay_out(whole_cores=False)
         if strict:
             self._check()
+
+    def units_in(self, cpus: frozenset[int]) -> frozenset[int]:
+        return frozenset(self._unit_of[cpu] for cpu in cpus if cpu in self._unit_of)
+
+    def cpus_in(self, pool: int, units: Iterable[int]) -> frozenset[int]:
+        reserved = self.reserved if self._host.pools[pool].name == OTHER else frozenset[int]()
+        return reserved.union(*map(self.units.__getitem__, units))
+
+    def spread(self, units: frozenset[int]) -> list[int]:
+        """In an order that takes turns among the caches: a waking task searches only its own."""
+        caches = dict.fromkeys(group.cache for group in self._groups)
+        places = {
+            unit: place / len(own)
+            for own in (sorted(cache & units) for cache in caches)
+            for place, unit in enumerate(own)
+        }
+        return sorted(places, key=places.__getitem__)
 
     def place(
         self, owned: Sequence[frozenset[int]], counts: Sequence[int], may_swap: Sequence[int] = ()
@@ -52,7 +74,7 @@ class Placer:
         free = len(placed)
         wanted = [*counts, 0]
         if sum(map(len, owned)) < len(self.units):
-            placed.append(self._everything.difference(*owned))
+            placed.append(self.everything.difference(*owned))
             for pool in receivers:
                 placed[pool] |= self._pinned[pool] & placed[free]
                 placed[free] -= placed[pool]
@@ -170,7 +192,7 @@ class Placer:
         reserved = _ids(
             cpu for core in cores if _ids(core) & config.reserve.cpu_ids for cpu in core
         )
-        if all(pool.name != OTHER for pool in host.pools):
+        if self._splits and all(pool.name != OTHER for pool in host.pools):
             for core in cores:
                 if len(reserved) < config.reserve.cpus.of(len(host.cpus)):
                     reserved |= _ids(core)
@@ -181,7 +203,8 @@ class Placer:
         self.cpus_per_unit = max(map(len, cores), default=1)
         units = sorted(_bundle(cores, self.cpus_per_unit), key=lambda unit: min(_ids(unit)))
         self.units = tuple(map(_ids, units))
-        self._everything = frozenset(range(len(units)))
+        self.everything = frozenset(range(len(units)))
+        self._unit_of = {cpu: unit for unit, cpus in enumerate(self.units) for cpu in cpus}
 
         firsts = [unit[0] for unit in units]
         nodes = _alike([cpu.node for cpu in firsts])
@@ -196,31 +219,45 @@ class Placer:
         self._siblings = siblings if any(len(core) > 1 for core in siblings) else []
 
         self._least = [math.ceil(self._min_cpus(pool) / self.cpus_per_unit) for pool in host.pools]
+        pinned = [self.units_in(pool.pinned_cpus) for pool in host.pools]
+        common = frozenset[int]().union(*compress(pinned, self._shares))
         self._pinned = [
-            frozenset(index for index, unit in enumerate(self.units) if unit & pool.pinned_cpus)
-            if pool.pinned_cpus
-            else frozenset[int]()
-            for pool in host.pools
+            common if shares else own for shares, own in zip(self._shares, pinned, strict=True)
         ]
+        self._pinned_apart = (
+            len(common) + sum(map(len, pinned)) - sum(map(len, compress(pinned, self._shares)))
+        )
         self._all_pinned = frozenset[int]().union(*self._pinned)
         self._on_nodes = [
             frozenset(index for index, cpu in enumerate(firsts) if cpu.node in wanted)
             if (wanted := config.pool(pool.name).numa_nodes)
-            else self._everything
+            else self.everything
             for pool in host.pools
         ]
+        self.homes = [self.everything if self._crowded(own) else own for own in self._on_nodes]
+        """The units that each pool may be given."""
         self._allowed = [
-            self._everything if self._crowded(units) else units for units in self._on_nodes
+            self.everything if shares else home
+            for shares, home in zip(self._shares, self.homes, strict=True)
         ]
-        self.unit_caps = tuple(map(len, self._allowed))
+        self.unit_caps = tuple(map(len, self.homes))
 
     def _min_cpus(self, pool: PoolFacts) -> int:
+        """Of its own, so none for a pool that shares and keeps nothing clear."""
         limits = self._config.pool(pool.name).cpus
-        return max(int(limits.min.of(len(self._host.cpus))), pool.min_cpus) if limits else 0
+        if limits is None or (pool.name == OTHER and not self._splits):
+            return 0
+        least = int(limits.min.of(len(self._host.cpus)))
+        return least if self._config.shares(pool.name) else max(least, pool.min_cpus)
+
+    def _max_cpus(self, pool: PoolFacts) -> float:
+        limits = self._config.pool(pool.name).cpus
+        most = max(int(limits.max.of(len(self._host.cpus))), 1) if limits and limits.max else None
+        return min(most or math.inf, pool.max_cpus or math.inf)
 
     def _crowded(self, units: frozenset[int]) -> bool:
         """The minimums of the pools confined to these nodes do not fit on them."""
-        if units is self._everything:
+        if units is self.everything:
             return False
         confined = zip(self._least, self._on_nodes, strict=True)
         needed = sum(least for least, nodes in confined if nodes and nodes <= units)
@@ -228,11 +265,11 @@ class Placer:
 
     def _cores_fit(self) -> bool:
         return (
-            sum(self._least) <= len(self.units)
+            sum(self._least) + (self._splits and any(self._shares)) <= len(self.units)
             and not any(units and self._crowded(units) for units in self._on_nodes)
-            and sum(map(len, self._pinned)) == len(self._all_pinned)
+            and self._pinned_apart == len(self._all_pinned)
             and all(
-                pool.max_cpus is None or least * self.cpus_per_unit <= pool.max_cpus
+                max(least, 1) * self.cpus_per_unit <= self._max_cpus(pool)
                 for pool, least in zip(self._host.pools, self._least, strict=True)
             )
         )

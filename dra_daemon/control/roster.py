@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from dra_daemon.arrays import Flags
 from dra_daemon.backends.interface import Host, PoolFacts
-from dra_daemon.config.schema import Config
+from dra_daemon.config.schema import OTHER, Config
 from dra_daemon.control.look import PoolState
 from dra_daemon.control.overrides import Overrides
 
@@ -20,6 +20,7 @@ class Roster(Struct, frozen=True):
     paused: Flags
     hands_off: Flags
     """Someone else manages these."""
+    weights_only: bool
 
     @classmethod
     def of(cls, config: Config, host: Host, overrides: Overrides, observing: bool) -> "Roster":
@@ -40,11 +41,17 @@ class Roster(Struct, frozen=True):
         def rows(*wanted: PoolState) -> Flags:
             return np.array([any(state in own for state in wanted) for own in held], dtype=bool)
 
+        live = any(config.shares(name) and config.writes_to(name) for name in config.pools)
         hands_off = rows("observed", "stood-down")
         return cls(
             tuple(facts.name for facts in host.pools),
-            tuple(own[0] for own in held),
+            tuple(
+                # Beside live pools that share, `other` is simply never written.
+                "live" if own[0] == "dry-run" and facts.name == OTHER and live else own[0]
+                for facts, own in zip(host.pools, held, strict=True)
+            ),
             rows("dry-run") & ~hands_off,
             rows("paused"),
             hands_off,
+            overrides.weights_only,
         )

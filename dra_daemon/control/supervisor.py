@@ -3,12 +3,14 @@
 import traceback
 from collections.abc import Mapping
 
+import numpy as np
 from msgspec.structs import replace
 
 from dra_daemon.control.guard import vet
 from dra_daemon.events import Event
 from dra_daemon.policies.interface import (
     Decision,
+    FenceProposal,
     Model,
     Observation,
     Policy,
@@ -48,7 +50,7 @@ class Supervisor:
         self._now_s = seen.time_s
         if self._policy is None and seen.time_s >= self._retry_at_s:
             self._start()
-        decision = self._ask(seen) or self._stand_in.decide(seen)
+        decision = self._ask(seen) or self._stand_in_for(seen)
         if self._events:
             decision = replace(decision, events=(*self._events, *decision.events))
             self._events.clear()
@@ -68,6 +70,15 @@ class Supervisor:
         except Exception as error:
             self._fail(error)
         return dict(self._models)
+
+    def _stand_in_for(self, seen: Observation) -> Decision:
+        """Pools that share are left to the kernel's weights."""
+        decision, fences = self._stand_in.decide(seen), seen.fences
+        if fences is None:
+            return decision
+        nobody = np.zeros_like(fences.idle)
+        opened = FenceProposal(fences.maximum, idle=nobody, note="the policy has failed")
+        return replace(decision, fences=opened)
 
     def _ask(self, seen: Observation) -> Decision | None:
         if self._policy is None:

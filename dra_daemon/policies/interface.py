@@ -29,6 +29,9 @@ class Setup(Struct, frozen=True):
     slots: bool = False
     """Each job holds one unit from start to finish, as in the paper."""
     frl: FrlSettings = FrlSettings()
+    splits: bool = True
+    shares: bool = False
+    """Whether any pool is exclusive, and whether any shares."""
 
 
 class Market(Struct, frozen=True):
@@ -63,6 +66,8 @@ class FenceMarket(Market, frozen=True):
 
     units: int
     """All that are shared. A pool that holds them all has no fence."""
+    weights: Floats
+    """As the policy file gives them. They rank the pools, whatever their waiting is priced at."""
     tiers: Counts
     """0 for the heaviest pools, and so on; -1 for those that nothing fences."""
     usable: Counts
@@ -70,6 +75,8 @@ class FenceMarket(Market, frozen=True):
     idle: Flags
     """In the idle class now."""
     can_idle: Flags
+    in_force: bool
+    """The host has been set like this, so the measurements show what it does."""
 
 
 class Observation(Struct, frozen=True):
@@ -106,7 +113,7 @@ class FenceProposal(Proposal, frozen=True, kw_only=True):
     relief: Floats | None = None
     """What closing it by a unit would be worth to them."""
     note: str = ""
-    """Why this is not simply the cheapest choice, such as a trial."""
+    """Why, with the figures that decided it."""
 
 
 class Decision(Struct, frozen=True):

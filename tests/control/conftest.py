@@ -7,10 +7,10 @@ from support.machine import MachineBackend, policy_file
 class Daemon:
     """The loop on a machine, with the events it has raised."""
 
-    def __init__(self, folder, machine, policy_text, **options):
-        self.folder, self.events, self.looks = folder, [], 0
+    def __init__(self, folder, machine, policy_text, exclusive=True, **options):
+        self.folder, self.events, self.looks, self.exclusive = folder, [], 0, exclusive
         self.backend = MachineBackend(folder, machine)
-        config = policy_file(folder, policy_text)
+        config = policy_file(folder, policy_text, exclusive)
         self.loop = Loop(self.backend, config, observers=[self._observe], **options)
         self.run = self.loop.run
 
@@ -19,7 +19,7 @@ class Daemon:
         self.events += look.events
 
     def reload(self, policy_text):
-        self.loop.reload(policy_file(self.folder, policy_text))
+        self.loop.reload(policy_file(self.folder, policy_text, self.exclusive))
 
     def named(self, name):
         return [event for event in self.events if event.name == name]

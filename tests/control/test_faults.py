@@ -129,7 +129,7 @@ class StormyMachine(Machine):
         if name != "other" and (self.strikes("vanish", 0.004) or not group.present):
             # A recreated pool has lost its memory and all that dra had set.
             group.present = not group.present and (rng.random() < 0.3 or not self.stormy)
-            group.cpus, group.limit = self.originals[name]
+            group.cpus, group.limit, group.weight = self.originals[name]
             group.anonymous = group.cache = 0
             self.changed = True
             self.outdated = {SetCpus, SetMemoryLimit}
@@ -194,7 +194,7 @@ class StormyMachine(Machine):
             self.check_raise_is_funded(write.pool, limit)
 
     def check_original_is_on_disk(self, write):
-        cpus, limit = self.originals[write.pool]
+        cpus, limit, _ = self.originals[write.pool]
         is_cpus = isinstance(write, SetCpus)
         stored = UndoRecord(self.state_dir, "machine", "this boot").originals
         value = stored[write.pool, "cpu" if is_cpus else "memory"].values["value"]

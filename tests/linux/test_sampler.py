@@ -4,7 +4,7 @@ import resource
 import psutil
 import pytest
 
-from dra_daemon.backends.interface import SetMemoryLimit, ShrinkMemory
+from dra_daemon.backends.interface import IDLE, SetMemoryLimit, ShrinkMemory
 from dra_daemon.backends.linux.files import Roots
 from dra_daemon.backends.linux.host import missing_measurements
 from dra_daemon.backends.linux.reclaim import safe_limit
@@ -72,7 +72,49 @@ def test_overlapping_pools_share_waiting_by_use_and_pressure(tree, watch):
         tree.wait_on_cpu(3, 12)
         waiting = sampler.measure(second).waiting
     assert waiting.sum() == pytest.approx(12)
-    assert waiting == pytest.approx([12 * 0.2 / 6.2, 12 * 6 / 6.2, 0], abs=0.05)
+    # The light pool had a task waiting on a tenth of its eight CPUs.
+    assert waiting == pytest.approx([0.8, 11.2, 0], abs=0.05)
+
+
+@pytest.mark.parametrize("psi", [True, False])
+def test_a_hog_in_the_idle_class_does_not_lend_its_queue_to_a_service(tree, watch, psi):
+    for path, idle in (("web", 0), ("batch", 1)):
+        tree.add_cgroup(path)
+        write_files(tree.folder(path), {"cpu.weight": 2000, "cpu.idle": idle})
+    sampler = watch("web", "batch")
+    assert sampler.holdings.weights == (2000, IDLE)
+    for second in (1, 2):
+        for path, used, stalled in (("web", 3, 0.02), ("batch", 5, 0.45)):
+            tree.use_cpu(path, used)
+            stall(tree, path, "cpu.pressure", stalled * second)
+            if not psi:
+                (tree.folder(path) / "cpu.pressure").write_text("")
+        tree.wait_on_cpu(3, 11)
+        waiting = sampler.measure(second).waiting
+    assert waiting == pytest.approx([0.16 * psi, 11 - 0.16 * psi], abs=0.02)
+
+
+def test_sleep_that_is_booked_as_run_delay_is_not_waiting(tree, watch):
+    for path in ("web", "db"):
+        tree.add_cgroup(path)
+    sampler = watch("web", "db")
+    for second in (1, 2):
+        for path in ("web", "db"):
+            tree.use_cpu(path, 2)
+            stall(tree, path, "cpu.pressure", 0.001 * second)
+        tree.wait_on_cpu(3, 60)
+        assert sampler.measure(second).waiting.sum() < 0.02 or second == 1
+
+
+def test_a_weight_shows_once_the_cpu_controller_is_on(tree, watch):
+    tree.add_cgroup("web", cpus=[0])
+    sampler = watch("web")
+    assert not sampler.read_holdings()
+    write_files(
+        tree.folder("web"), {"cgroup.controllers": "cpuset cpu memory io", "cpu.weight": 700}
+    )
+    assert sampler.read_holdings()
+    assert sampler.holdings.weights == (700,)
 
 
 def test_other_leaves_out_the_pools_nested_in_it(tree, watch):
@@ -156,7 +198,7 @@ def test_holdings_are_inherited_and_stay_one_object_until_they_change(tree, watc
     assert sampler.holdings is first
     write_files(tree.folder("outer/web"), {"memory.high": "max"})
     assert sampler.read_holdings()
-    assert sampler.holdings.cpus is first.cpus
+    assert sampler.holdings.cpus == first.cpus
     assert sampler.holdings.memory_limit_bytes == (None,)
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dra_daemon.backends.interface import (
+    IDLE,
+    Ancestor,
     Cpu,
     Holdings,
     Host,
@@ -12,6 +14,7 @@ from dra_daemon.backends.interface import (
     PoolFacts,
     Sample,
     SetCpus,
+    SetWeight,
     ShrinkMemory,
     Wake,
 )
@@ -23,9 +26,9 @@ from dra_daemon.units import GIB, format_cpu_list, parse_cpu_list
 STEP_S = 0.1
 
 
-def policy_file(folder, text):
+def policy_file(folder, text, exclusive=True):
     path = folder / "dra.yaml"
-    path.write_text(text)
+    path.write_text(f"exclusive: {exclusive}\n{text}")
     return load(path).config
 
 
@@ -35,6 +38,8 @@ class Group:
 
     cpus: frozenset
     limit: int | None = None
+    weight: int | None = None
+    ancestors: tuple = ()
     threads: float = 0.0
     anonymous: float = 0.0
     wanted_anonymous: float = 0.0
@@ -88,7 +93,29 @@ class Machine:
         return sum(map(len, sets)) == len(frozenset().union(*sets))
 
     def settings(self):
-        return {name: (group.cpus, group.limit) for name, group in self.groups.items()}
+        return {
+            name: (group.cpus, group.limit, group.weight) for name, group in self.groups.items()
+        }
+
+    def served(self, names):
+        """The CPUs that each pool gets: each CPU goes to those who want it, by kernel weight."""
+        groups = [self.groups[name] for name in names]
+        unmet = np.array([group.threads * group.present for group in groups], float)
+        if self.is_split():
+            return np.minimum(unmet, [len(self.effective(name)) for name in names])
+        weights = np.array([{None: 100, IDLE: 0.3}.get(g.weight, g.weight) for g in groups], float)
+        allowed = np.array([[cpu in self.effective(n) for cpu in self.online] for n in names])
+        wanted, free = unmet.copy(), np.ones(len(self.online))
+        for _ in range(len(names) + 1):
+            claims = allowed * (weights * (unmet > 1e-9) / allowed.sum(axis=1))[:, None]
+            offers = claims / np.maximum(claims.sum(axis=0), 1e-12) * free
+            taken = offers * np.minimum(unmet / np.maximum(offers.sum(axis=1), 1e-12), 1)[:, None]
+            unmet, free = unmet - taken.sum(axis=1), free - taken.sum(axis=0)
+        return wanted - unmet
+
+    def delays(self, names, busy):
+        """Waiting for other reasons than a lack of CPUs."""
+        return 0.0
 
     def step(self):
         self.steps += 1
@@ -108,6 +135,8 @@ class Machine:
         self.writes.append(write)
         if isinstance(write, SetCpus):
             group.cpus = write.cpus
+        elif isinstance(write, SetWeight):
+            group.weight = write.weight
         else:
             shrink = isinstance(write, ShrinkMemory)
             group.limit = max(write.limit_bytes, int(group.anonymous) if shrink else 0)
@@ -130,7 +159,14 @@ class MachineBackend:
             tuple(Cpu(cpu, cpu // per_core) for cpu in sorted(machine.online)),
             machine.memory_bytes,
             tuple(
-                PoolFacts(name, stood_down=machine.groups[name].stood_down)
+                PoolFacts(
+                    name,
+                    stood_down=machine.groups[name].stood_down,
+                    allowed_cpus=self._original_cpus(name),
+                    ancestors=tuple(map(Ancestor, machine.groups[name].ancestors)),
+                    can_weigh=True,
+                    can_idle=name != "other",
+                )
                 for name in dict.fromkeys([*config.pools, "other"])
                 if name in machine.groups and machine.groups[name].present
             ),
@@ -153,12 +189,14 @@ class MachineBackend:
         machine, progress = self.machine, self.worker.progress()
         groups = [machine.groups[name] for name in self._names]
         cpus = tuple(map(machine.effective, self._names))
-        holdings = Holdings(cpus, tuple(group.limit for group in groups))
+        holdings = Holdings(
+            cpus, tuple(group.limit for group in groups), tuple(g.weight for g in groups)
+        )
         if holdings != self._holdings:
             self._holdings = holdings
         present = np.array([group.present for group in groups], bool)
         threads = np.array([group.threads for group in groups]) * present
-        busy = np.minimum(threads, [len(own) for own in cpus])
+        busy = machine.served(self._names)
         levels = [(group.used, group.anonymous, group.frozen) for group in groups]
         used, anonymous, frozen = np.array(levels, float).reshape(-1, 3).T * self._managed * present
         elapsed_s, self._sampled_s = self.now_s() - self._sampled_s, self.now_s()
@@ -168,7 +206,7 @@ class MachineBackend:
             elapsed_s,
             present,
             busy,
-            threads - busy,
+            np.maximum(threads - busy, 0) + machine.delays(self._names, busy),
             self._holdings,
             MemorySample(used, anonymous, anonymous, used * 0, frozen, machine.unmanaged_bytes),
             progress.writing,
@@ -200,15 +238,24 @@ class MachineBackend:
 
     def restore(self, keep_cpus=False):
         self.worker.cancel()
-        self._put_back(lambda _, resource: resource == "memory" or not keep_cpus)
+        idle = {(name, "weight") for name, g in self.machine.groups.items() if g.weight == IDLE}
+        self._put_back(lambda *key: key[1] == "memory" or key in idle or not keep_cpus)
 
     def close(self):
         self.worker.close()
+
+    def _original_cpus(self, name):
+        original = self.undo.originals.get((name, "cpu"))
+        return (
+            parse_cpu_list(original.values["value"]) if original else self.machine.groups[name].cpus
+        )
 
     def _apply(self, write):
         group = self.machine.groups[write.pool]
         if isinstance(write, SetCpus):
             original = Original(write.pool, "cpu", {"value": format_cpu_list(group.cpus)})
+        elif isinstance(write, SetWeight):
+            original = Original(write.pool, "weight", {"value": str(group.weight or "")})
         else:
             original = Original(write.pool, "memory", {"value": str(group.limit or "")})
         self.undo.remember([original])
@@ -223,6 +270,8 @@ class MachineBackend:
             )
             if resource == "cpu":
                 group.cpus = parse_cpu_list(value)
+            elif resource == "weight":
+                group.weight = int(value) if value else None
             else:
                 group.limit = int(value) if value else None
         if keys:

@@ -21,7 +21,7 @@ class SimulatedStage(Stage):
         trace = "".join(f"{row},{32 * MIB}\n" for row in rows)
         (folder / "demand.csv").write_text(f"time,pool,cpu,memory\n{trace}")
         simulation = {"cpus": 8, "memory": "2GiB", "trace": "demand.csv"}
-        self.keys = {"backend": "simulated", "simulation": simulation}
+        self.keys = {"backend": "simulated", "exclusive": True, "simulation": simulation}
         self._backend = open_backend("simulated", self.state_dir)
 
     def target(self, pool):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from dra_daemon.backends.linux.cgroup import WeightFiles
 from dra_daemon.backends.linux.files import KeptFile, Roots, field, limit_bytes
 from dra_daemon.backends.linux.memory import MemoryGauge, MemoryStat
 from dra_daemon.backends.linux.pressure import Source
@@ -30,11 +31,11 @@ class Sampler1(Sampler):
 
     def __init__(self, roots: Roots, mounts: Mapping[str, Path]) -> None:
         def open_cgroup(folder: Path) -> _Cgroup1:
-            cpuacct, memory = (
+            cpu, cpuacct, memory = (
                 mounts.get(controller, roots.mount) / folder.relative_to(roots.mount)
-                for controller in ("cpuacct", "memory")
+                for controller in ("cpu", "cpuacct", "memory")
             )
-            return _Cgroup1(folder, cpuacct, memory)
+            return _Cgroup1(folder, cpu, cpuacct, memory)
 
         super().__init__(roots, open_cgroup)
         self._host_pressure = roots.proc / "pressure/cpu"
@@ -45,7 +46,7 @@ class Sampler1(Sampler):
 
 
 class _Cgroup1:
-    def __init__(self, folder: Path, cpuacct: Path, memory: Path) -> None:
+    def __init__(self, folder: Path, cpu: Path, cpuacct: Path, memory: Path) -> None:
         self.folder = folder
         self.memory = MemoryGauge([memory], USAGE_FILE, _parse_stat)
         self.exists = False
@@ -53,6 +54,7 @@ class _Cgroup1:
         self._usage_ns = KeptFile(cpuacct / "cpuacct.usage")
         self._cpuset = KeptFile(folder / EFFECTIVE_CPUS_FILE)
         self._soft_limit = KeptFile(memory / SOFT_LIMIT_FILE)
+        self._weight = WeightFiles(cpu, "cpu.shares", 1024)
         self._used_us = 0
         self.cpu_time_us()
 
@@ -72,11 +74,14 @@ class _Cgroup1:
     def memory_limit_bytes(self) -> int | None:
         return finite_limit(self._soft_limit.read(32))
 
+    def weight(self) -> int | None:
+        return self._weight.read()
+
     def setting_files(self, with_memory: bool) -> list[KeptFile]:
-        return [self._cpuset, self._soft_limit] if with_memory else [self._cpuset]
+        return [self._cpuset, *self._weight.present(), *[self._soft_limit] * with_memory]
 
     def close(self) -> None:
-        for part in (self._usage_ns, self._cpuset, self._soft_limit, self.memory):
+        for part in (self._usage_ns, self._cpuset, self._soft_limit, self._weight, self.memory):
             part.close()
 
 

@@ -4,6 +4,7 @@ import os
 from functools import lru_cache
 from pathlib import Path
 
+from dra_daemon.backends.interface import DEFAULT_WEIGHT, IDLE
 from dra_daemon.backends.linux.files import KeptFile, limit_bytes, read_once, stall_us
 from dra_daemon.backends.linux.memory import MemoryGauge
 from dra_daemon.units import parse_cpu_list
@@ -29,12 +30,36 @@ def _cpu_set(data: bytes) -> frozenset[int]:
     return parse_cpu_list(data.decode())
 
 
+class WeightFiles:
+    """Version 1 has `cpu.shares`, on which 1,024 is the default weight."""
+
+    def __init__(self, folder: Path, name: str = "cpu.weight", default: int = DEFAULT_WEIGHT):
+        self._weight, self._idle = KeptFile(folder / name), KeptFile(folder / "cpu.idle")
+        self._scale = DEFAULT_WEIGHT / default
+
+    def read(self) -> int | None:
+        """None where the cpu controller is off."""
+        weight, idle = self._weight.read(32), self._idle.read(32)
+        if idle.startswith(b"1"):
+            return IDLE
+        return max(round(int(weight) * self._scale), 1) if weight else None
+
+    def present(self) -> list[KeptFile]:
+        return [file for file in (self._weight, self._idle) if file.text]
+
+    def close(self) -> None:
+        self._weight.close()
+        self._idle.close()
+
+
 class Cgroup:
     def __init__(self, mount: Path, folder: Path) -> None:
         self.folder = folder
         self._usage = KeptFile(folder / "cpu.stat")
         self._pressure = KeptFile(folder / "cpu.pressure")
         self._high = KeptFile(folder / "memory.high")
+        self._controllers = KeptFile(folder / "cgroup.controllers")
+        self._weight = WeightFiles(folder)
         self._effective = [KeptFile(path) for path in _effective_paths(mount, folder)]
         self.memory = MemoryGauge(ancestry(mount, folder)[:-1] or [folder])
         self._used_us = 0
@@ -69,12 +94,19 @@ class Cgroup:
     def memory_limit_bytes(self) -> int | None:
         return limit_bytes(self._high.read(32))
 
+    def weight(self) -> int | None:
+        return self._weight.read()
+
     def setting_files(self, with_memory: bool) -> list[KeptFile]:
-        return [self._effective[0], self._high] if with_memory else [self._effective[0]]
+        """Those just read. A controller that comes or goes shows in the first."""
+        self._controllers.read()
+        inherited = [file for file in self._effective if file.text][:1]
+        return [self._controllers, *inherited, *self._weight.present(), *[self._high] * with_memory]
 
     def close(self) -> None:
-        for file in (self._usage, self._pressure, self._high, *self._effective):
+        for file in (self._usage, self._pressure, self._high, self._controllers, *self._effective):
             file.close()
+        self._weight.close()
         self.memory.close()
 
     def _start_afresh(self) -> None:

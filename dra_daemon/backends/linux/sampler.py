@@ -20,8 +20,6 @@ from dra_daemon.config.schema import OTHER
 
 _MOST_TRIGGERS = 64
 _SATURATED = 0.95
-_LEAST_STALL = 0.01
-"""Keeps use as the measure where no pool reports any stall."""
 
 
 class Target(Struct, frozen=True):
@@ -42,6 +40,7 @@ class WatchedCgroup(Protocol):
     def cpu_stall_us(self) -> int | None: ...
     def cpus(self) -> frozenset[int]: ...
     def memory_limit_bytes(self) -> int | None: ...
+    def weight(self) -> int | None: ...
     def setting_files(self, with_memory: bool) -> list[KeptFile]: ...
     def close(self) -> None: ...
 
@@ -104,7 +103,7 @@ class Sampler:
         """`other` is whatever runs in these top-level cgroups, less the targets inside them."""
         folders = {*(target.folder for target in self._targets), *(tops or ())}
         depth = len(self._roots.mount.parts)
-        allow_descriptors(512 + sum(7 + 3 * (len(folder.parts) - depth) for folder in folders))
+        allow_descriptors(512 + sum(10 + 3 * (len(folder.parts) - depth) for folder in folders))
         for folder in self._open.keys() - folders:
             self._open.pop(folder).close()
         for folder in folders - self._open.keys():
@@ -125,20 +124,23 @@ class Sampler:
         limits: list[int | None] = [None] * len(live)
         for row in self._gauges:
             limits[row] = self._pools[row].memory_limit_bytes()
+        weights = [cgroup.weight() for cgroup in self._pools]
         files = (pool.setting_files(row in self._gauges) for row, pool in enumerate(self._pools))
         self._settings = Snapshot([*chain.from_iterable(files)]), other_cpus
         if self._tops is not None:
             live.append(other_cpus)
             limits.append(None)
+            weights.append(None)
         cpus = self.holdings.cpus
         if live != self._live_cpus or not live:
             shared = {own: own & self._cpus if own else self._cpus for own in set(live)}
             self._live_cpus, latest = live, tuple(shared[own] for own in live)
             if latest != cpus:
                 cpus, self._sharing = latest, Sharing(latest)
-        if cpus is self.holdings.cpus and tuple(limits) == self.holdings.memory_limit_bytes:
+        holdings = Holdings(cpus, tuple(limits), tuple(weights))
+        if holdings == self.holdings:
             return False
-        self.holdings = Holdings(cpus, tuple(limits))
+        self.holdings = holdings
         return True
 
     def measure(self, now_s: float) -> Reading:
@@ -203,8 +205,9 @@ class Sampler:
             if not sharing.overlapping:
                 return sharing.add_up(waited_ns, 1e-9 / elapsed_s)
             stalls = self._stalls(sharing.overlapping, busy, others_us, elapsed_s)
-            weights = busy * (np.fmax(stalls, 0.0) + _LEAST_STALL)
-            return sharing.share_out(waited_ns, weights) * (1e-9 / elapsed_s)
+            return sharing.share_out(
+                waited_ns, 1e-9 / elapsed_s, busy, stalls, self.holdings.weights
+            )
         # PSI tells on how many of its busy CPUs a pool has a queue, but not how long they are.
         stalls = self._stalls(range(len(busy)), busy, others_us, elapsed_s)
         saturated = busy >= _SATURATED * np.maximum(sharing.sizes, 1)

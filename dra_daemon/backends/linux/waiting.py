@@ -10,10 +10,18 @@ from pathlib import Path
 import numpy as np
 
 from dra_daemon.arrays import Floats
+from dra_daemon.backends.interface import DEFAULT_WEIGHT
 from dra_daemon.backends.linux.files import KeptFile
 
 _CPU_LINE = re.compile(rb"\ncpu(\d+) \d+ \d+ \d+ \d+ \d+ \d+ \d+ (\d+)")
 _LEAST_WEIGHT = 1e-9
+_CPUS_PER_BUSY_CPU = 5.0
+"""A pool's wake-ups scatter over about this many CPUs for each that it keeps busy."""
+_MOST_STALL = 0.95
+_DEEPEST_TAIL = 100.0
+"""From Linux 6.12, sleep can be booked as run delay. This drops what pressure does not back."""
+_IDLE_WEIGHT = 0.3
+"""The kernel gives the idle class 3, where the default weight is 1,024."""
 
 
 class RunDelay:
@@ -57,17 +65,33 @@ class Sharing:
         tenants = self._per_cpu(np.ones(len(cpus)))
         self.overlapping: list[int] = np.flatnonzero(self._per_pool(tenants > 1)).tolist()
         """Pools that share a CPU with another."""
+        self._crowds = _crowds(cpus, self.overlapping)
 
     def add_up(self, per_cpu: Mapping[int, int], scale: float) -> Floats:
         """Each pool's total over its CPUs, where none is `overlapping`."""
         totals = [sum(map(per_cpu.__getitem__, own)) for own in self._cpus]
         return np.array([total * scale if total > 0 else 0.0 for total in totals])
 
-    def share_out(self, per_cpu: Mapping[int, int], weights: Floats) -> Floats:
-        """Split each CPU's figure among its pools. Only weights of `overlapping` pools matter."""
-        seats = np.maximum(list(map(per_cpu.__getitem__, self._seat_cpu.tolist())), 0.0)
-        density = (weights + _LEAST_WEIGHT) / np.maximum(self.sizes, 1)
-        return density * self._per_pool(seats / self._per_cpu(density))
+    def share_out(
+        self,
+        per_cpu: Mapping[int, int],
+        scale: float,
+        busy: Floats,
+        stalls: Floats,
+        kernel_weights: Sequence[int | None],
+    ) -> Floats:
+        """Split each CPU's figure among its pools. `stalls` is NaN where PSI is missing."""
+        weights = [DEFAULT_WEIGHT if one is None else one or _IDLE_WEIGHT for one in kernel_weights]
+        if np.isnan(stalls).any():
+            seats = np.maximum(list(map(per_cpu.__getitem__, self._seat_cpu.tolist())), 0.0)
+            density = (busy / weights + _LEAST_WEIGHT) / np.maximum(self.sizes, 1)
+            return density * self._per_pool(seats / self._per_cpu(density)) * scale
+        waiting = self.add_up(per_cpu, scale)
+        spreads = np.minimum(self.sizes, 1 + _CPUS_PER_BUSY_CPU * busy)
+        for rows, cpus in self._crowds:
+            total = max(sum(map(per_cpu.__getitem__, cpus)) * scale, 0.0)
+            waiting[rows] = _by_pressure(total, stalls[rows], spreads[rows], np.take(weights, rows))
+        return waiting
 
     def _per_cpu(self, per_pool: Floats) -> Floats:
         """For each seat, the sum over all pools on its CPU."""
@@ -78,3 +102,35 @@ class Sharing:
     def _per_pool(self, seats: np.ndarray) -> Floats:
         per_group = np.bincount(self._seat_group, seats, self._groups)
         return per_group.astype(np.float64, copy=False)[self._group]
+
+
+def _crowds(
+    cpus: Sequence[frozenset[int]], rows: list[int]
+) -> list[tuple[list[int], frozenset[int]]]:
+    """The pools that overlap one another, directly or not, with all their CPUs."""
+    crowds: list[tuple[list[int], frozenset[int]]] = []
+    for row in rows:
+        met = [crowd for crowd in crowds if not crowd[1].isdisjoint(cpus[row])]
+        crowds = [crowd for crowd in crowds if crowd[1].isdisjoint(cpus[row])]
+        members = [*chain.from_iterable(members for members, _ in met), row]
+        crowds.append((members, cpus[row].union(*(theirs for _, theirs in met))))
+    return crowds
+
+
+def _by_pressure(total: float, stalls: Floats, spreads: Floats, weights: Floats) -> Floats:
+    """Pressure is the mean, over a pool's CPUs, of the time with a task waiting there.
+
+    That counts the head of each queue. The tails are taken to be geometric, and whatever is left
+    of the total is behind them, mostly in the pools that the kernel serves last.
+    """
+    heads: Floats = stalls * spreads
+    behind = total - float(heads.sum())
+    if behind <= 0:
+        return heads * (total / max(float(heads.sum()), _LEAST_WEIGHT))
+    bounded = np.minimum(stalls, _MOST_STALL)
+    tails: Floats = heads * bounded / (1 - bounded)
+    if behind <= tails.sum():
+        return heads + tails * (behind / float(tails.sum()))
+    yielding = tails / weights
+    rest = (behind - tails.sum()) * yielding / max(yielding.sum(), _LEAST_WEIGHT)
+    return heads + tails + np.minimum(rest, _DEEPEST_TAIL * tails)

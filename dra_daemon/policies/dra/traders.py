@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Protocol
 
-from dra_daemon.events import Resource
-from dra_daemon.policies.dra.cpu import CpuTrader
+import numpy as np
+from msgspec.structs import replace
+
 from dra_daemon.policies.interface import (
     Decision,
+    FenceProposal,
     Model,
     Observation,
     Policy,
@@ -36,29 +38,59 @@ class Trader(Protocol):
 class Traders(Policy):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._traders: dict[Resource, Trader] = {"cpu": CpuTrader(setup)}
+        self._traders: dict[str, Trader] = {}
+        if setup.splits:
+            from dra_daemon.policies.dra.cpu import CpuTrader
+
+            self._traders["cpu"] = CpuTrader(setup)
+        if setup.shares:
+            from dra_daemon.policies.dra.sharing.trader import FenceTrader
+
+            self._traders["fences"] = FenceTrader(setup)
         if setup.memory_units:
             from dra_daemon.policies.dra.memory import MemoryTrader
 
             self._traders["memory"] = MemoryTrader(setup)
+        self._dormant: dict[str, Model] = {}
+        """What traders that this policy does not need had learned, by pool."""
 
     def decide(self, seen: Observation) -> Decision:
-        cpu = self._traders["cpu"].propose(seen)
-        memory = self._traders["memory"].propose(seen) if seen.memory else None
-        next_look_s = min(trader.next_look_s for trader in self._traders.values())
-        return Decision(next_look_s, cpu, memory, self._traders["cpu"].wake_on_pressure)
+        traders = self._traders
+        cpu = traders["cpu"].propose(_commons_as_one(seen)) if "cpu" in traders else None
+        fences = traders["fences"].propose(seen) if "fences" in traders else None
+        assert fences is None or isinstance(fences, FenceProposal)
+        memory = traders["memory"].propose(seen) if seen.memory else None
+        looks_s = [trader.next_look_s for trader in traders.values()]
+        wake = "cpu" in traders and traders["cpu"].wake_on_pressure
+        return Decision(min(looks_s, default=self.setup.interval_s), cpu, memory, wake, (), fences)
 
     def explain(self) -> list[Valuation]:
-        return [valuation for trader in self._traders.values() for valuation in trader.explain()]
+        """The commons has a value in the split too, which its pool's own replaces."""
+        valuations = (one for trader in self._traders.values() for one in trader.explain())
+        return list({(one.pool, one.resource): one for one in valuations}.values())
 
     def export_models(self) -> dict[str, Model]:
         return {
-            pool: {resource: trader.export_model(row) for resource, trader in self._traders.items()}
+            pool: self._dormant.get(pool, {})
+            | {kind: trader.export_model(row) for kind, trader in self._traders.items()}
             for row, pool in enumerate(self.setup.pools)
         }
 
     def import_models(self, models: Mapping[str, Model]) -> None:
+        self._dormant = dict(models)
         for row, pool in enumerate(self.setup.pools):
             for resource, trader in self._traders.items():
                 if resource in models.get(pool, {}):
                     trader.import_model(row, models[pool][resource])
+
+
+def _commons_as_one(seen: Observation) -> Observation:
+    """One more CPU for the commons goes to whoever waits there, so it has their mean weight."""
+    if seen.fences is None:
+        return seen
+    sharing = seen.fences.held > 0
+    waiting = seen.fences.waiting * sharing
+    if not waiting.sum() > 0:
+        return seen
+    weight = waiting @ seen.weights / waiting.sum()
+    return replace(seen, weights=np.where(sharing, weight, seen.weights))

@@ -1,0 +1,1 @@
+"""The learner for pools that share CPUs. docs/sharing.md explains it."""
