@@ -21,7 +21,7 @@ def placer(cpus, pools=None, facts=(), reserve=0, cpu_ids=(), strict=True, **key
     pools = pools or {"a": Pool(), "b": Pool(), "c": Pool()}
     reserved = Reserve(cpus=CpuAmount(reserve), cpu_ids=CpuIds(cpu_ids))
     host = Host(tuple(cpus), GIB, tuple(facts or map(PoolFacts, pools)))
-    return Placer(host, Config(pools, reserve=reserved, **keys), strict)
+    return Placer(host, Config(pools, exclusive=True, reserve=reserved, **keys), strict)
 
 
 def at_least(cpus, **keys):
