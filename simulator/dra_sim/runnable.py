@@ -5,7 +5,9 @@ as a burst of more tasks than CPUs, then a lull, sized to give back the recorded
 allocation, the tasks beyond it wait. Waiting work does not pile up, as it would behind an open
 queue, so every estimate understates a lasting shortage.
 
-Where pools overlapped, their lists say nothing of how full they were, and the load is steady.
+Where pools overlapped, the load is taken as steady. A pool's waiting tasks are then demand only if
+it was fenced, or the host was full without the lighter pools. Otherwise they waited at wake-up,
+which the model of the kernel adds back.
 """
 
 import numpy as np
@@ -15,9 +17,11 @@ from dra_daemon.arrays import Counts, Flags, Floats
 from dra_daemon.config.simulation import STEP_S
 from dra_daemon.policies.exchange import exchange
 from dra_daemon.policies.interface import Market
-from dra_daemon.service.history.reader import Recording
+from dra_daemon.service.history.reader import Recording, Table
 from dra_sim.layout import even_split
 from dra_sim.workload import Bounds
+
+FULL_RATIO = 0.85
 
 
 class Runnable(Struct, frozen=True):
@@ -48,13 +52,21 @@ class Runnable(Struct, frozen=True):
         lull = np.divide(busy - ratio * reach, 1 - ratio, out=np.zeros_like(busy), where=ratio < 1)
         # Where dra was moving CPUs, this may be its own lag, which the alternatives do not share.
         other_waiting = np.where((ratio > 0) | is_live(recording)[:, None], 0.0, waiting)
+        was_short = (allowed < allowed.max(axis=1, keepdims=True)) | (
+            _busy_at_or_above(recording.weight, busy) > FULL_RATIO * host_cpus[:, None]
+        )
         overlap = (allowed.sum(axis=1) > host_cpus)[:, None]
         return cls(
             ratio * ~overlap,
             reach + excess,
-            np.where(overlap, busy + waiting, np.maximum(lull, 0.0)),
+            np.where(overlap, busy + waiting * was_short, np.maximum(lull, 0.0)),
             other_waiting * ~overlap,
         )
+
+
+def _busy_at_or_above(weights: Table, busy: Floats) -> Floats:
+    """For each pool, the CPUs used by those of its weight or more."""
+    return np.column_stack([(busy * (weights >= own[:, None])).sum(axis=1) for own in weights.T])
 
 
 def best_fixed_split(tasks: list[Floats], prices: list[Floats], bounds: Bounds) -> Counts:

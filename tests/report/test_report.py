@@ -112,6 +112,24 @@ def test_a_simulation_claims_no_gain_while_any_rival_is_cheaper(taking_turns):
     assert found["verdict"].startswith("In this simulation")
 
 
+def test_pools_that_share_are_set_beside_the_kernels_controls_and_get_no_limits(tmp_path):
+    policy = record(tmp_path, [(3, 6)] * 3, exclusive=False)
+    recorded, simulated = findings("--config", policy), findings(policy)
+    assert [one["name"] for one in simulated["outcomes"]][:3] == [
+        "dra",
+        "no controls",
+        "kernel weights",
+    ]
+    for web, _ in (recorded["pools"], simulated["pools"]):
+        assert (web["mean_cpus"], web["suggested_max_cpus"]) == (pytest.approx(8), None)
+    assert recorded["pools"][0]["idle_while_waiting"] < 0.1
+    replayed = json.loads(call("simulate", "--recorded", "--config", policy, "--json").stdout)
+    waiting = {row["policy"]: row["waiting_by_pool"]["web"] for row in replayed["results"]}
+    assert waiting["kernel-none"] > 1.5 * waiting["kernel-weights"]
+    assert waiting["kernel-none"] > 1.5 * waiting["dra"]
+    assert "no verdict" in replayed["note"]
+
+
 def test_a_scenario_of_public_traces_takes_their_folder(tmp_path):
     (tmp_path / "autothrottle_bursty.txt").write_text("5\n9\n")
     refusal = call("report", "web-mix", "--traces", tmp_path, exit_code=78)

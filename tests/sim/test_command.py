@@ -70,10 +70,11 @@ def test_a_failing_policy_is_not_scored_as_its_stand_in(path):
         run(file_scenario(path), Rule(Policy))
 
 
-def test_the_demo_shows_moves_and_the_fixed_split():
+def test_the_demo_shows_a_fence_moving_and_says_that_it_is_simulated():
     output = simulate("demo").output
-    assert "moved" in output
-    assert "of the best fixed split (web " in output
+    assert "batch's fence by" in output
+    assert all(rival in output for rival in ("kernel-idle", "the best fixed split"))
+    assert "These figures are simulated" in output
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 from dra_daemon.backends.interface import IDLE, Change, SetCpus, SetWeight
 from dra_daemon.config.load import load
 from dra_sim.backend import SimulatedBackend
+from dra_sim.demo import DEMO
 from dra_sim.kernel import Kernel
 from dra_sim.run import result_of, run
 from dra_sim.scenario import file_scenario
@@ -112,6 +113,17 @@ def test_the_kernels_controls_rank_as_they_do_on_a_kernel(tmp_path, whole_jobs):
     assert (ours["policy"], none["policy"]) == ("dra", "kernel-none")
     assert none["cost"] > 2 * weights["cost"] > 2.5 * idle["cost"]
     assert idle["transfers_per_second"] == idle["looks_per_second"] == 0
+
+
+def test_dras_fence_follows_the_demos_load():
+    use, allowed = [], []
+
+    def note(look):
+        use.append(look.sample.cpu_busy[:2].sum())
+        allowed.append(len(look.sample.holdings.cpus[2]))
+
+    run(DEMO.scenario(), "dra", [note])
+    assert np.corrcoef(use, allowed)[0, 1] < -0.7
 
 
 def test_threads_that_an_application_does_not_have_are_scored_but_not_shown(tmp_path):

@@ -2,7 +2,6 @@
 
 import io
 from datetime import datetime
-from typing import Any
 
 import numpy as np
 from matplotlib import dates, rc_context
@@ -16,7 +15,6 @@ from dra_sim.report.story import Curve, Story
 
 _BINS = 360
 _USED, _WAITING, _GIVEN = "#7aa6d6", "#e0703a", "#1c2733"
-_HEAVIER = "#cfd6dd"
 _STYLE = {
     "svg.fonttype": "none",
     "font.size": 9,
@@ -83,19 +81,20 @@ class Charts:
             return _svg(figure)
 
     def _heavier_pools(self, axes: Axes, pool: int) -> None:
-        """Their use hangs from the top of the host, so that a fence shows how it follows them."""
+        """What they leave of the host, so that a fence shows how it follows them."""
         story = self._story
         heavier = (story.weights > story.weights[pool]) & ~np.array(story.exclusive)
         if heavier.any():
             left = story.host_cpus - self._means(np.nansum(story.cpu_busy[:, heavier], axis=1))
-            style: dict[str, Any] = {"fill": True, "color": _HEAVIER, "zorder": 1.1, "alpha": 0.85}
-            axes.stairs(left, self._edges, baseline=story.host_cpus, label="heavier pools", **style)
+            middles = (self._edges[:-1] + self._edges[1:]) / 2
+            axes.plot(middles, left, ":", color=_GIVEN, label="not used by heavier pools")
 
     def _demand(self, axes: Axes, title: str, used: Floats, given: Floats, wanted: Floats) -> None:
         axes.stairs(wanted, self._edges, fill=True, color=_WAITING, label="waiting")
         axes.stairs(used, self._edges, fill=True, color=_USED, label="in use")
         label = "would be allowed" if self._story.dry_run else "allowed"
-        axes.stairs(given, self._edges, baseline=None, color=_GIVEN, label=label, zorder=2)
+        axes.stairs(given, self._edges, baseline=None, color=_GIVEN, label=label)
+        axes.use_sticky_edges = False
         # A long queue would flatten everything else.
         axes.set_ylim(top=min(axes.get_ylim()[1], 3 * np.nanmax([*given, *used, 0.5])))
         axes.legend(loc="lower right", bbox_to_anchor=(1, 0.97), ncols=4, borderpad=0)

@@ -8,9 +8,9 @@ import numpy as np
 
 from dra_daemon.arrays import Flags, Floats
 from dra_daemon.config.load import load
-from dra_daemon.config.schema import OTHER, Config
+from dra_daemon.config.schema import Config
 from dra_daemon.service.history.reader import Recording, Table
-from dra_daemon.service.protocol import TimedEvent
+from dra_daemon.service.protocol import MarketReport, TimedEvent
 from dra_sim.recorded import latest_history
 from dra_sim.report.story import Curve, Move, Outcome, Story
 from dra_sim.runnable import is_live
@@ -23,7 +23,7 @@ def story_of_history(config_path: Path, span_s: float) -> Story:
     recording = latest_history(config.state_dir, config.runtime_dir, span_s)
     live = is_live(recording)
     moves = [timed for timed in recording.events if timed.event.name == "move"]
-    sharing = set(filter(config.shares, [*config.pools, OTHER]))
+    sharing = recording.spans[-1].setting.shared
     return Story(
         title=socket.gethostname(),
         note=_NOTE,
@@ -76,9 +76,12 @@ def _transfer_cost(config: Config, move: Mapping[str, object]) -> float:
 
 def _latest_curves(recording: Recording) -> list[Curve]:
     for explanation in reversed(recording.explanations):
+        markets, fences = list(explanation.markets), explanation.fences
+        if fences:
+            markets.append(MarketReport("cpu", fences.unit_size, fences.pools))
         curves = [
             Curve(worth.pool, market.resource, market.unit_size, worth.curve, worth.learned or 0.0)
-            for market in explanation.markets
+            for market in markets
             for worth in market.pools
             if worth.curve
         ]
