@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# A folder of public traces for `make bench`; docs/benchmarks.md names them.
+# A folder of public traces for the benchmarks; docs/benchmarks.md names them.
 TRACES ?=
 
 .PHONY: demo test lint test-install test-vm test-vm-full soak bench bench-kernel bench-speed deb clean
@@ -35,7 +35,9 @@ bench: .venv/dev
 	$(BIN)/python benchmarks/paper.py
 
 bench-kernel: .venv/dev
-	$(BIN)/python benchmarks/kernel.py
+	tests/guest/run.sh systemd --quick --command true
+	$(BIN)/pytest -q -s benchmarks/kernel/test_theory.py --import-mode=prepend
+	$(BIN)/python benchmarks/kernel $(if $(TRACES),--traces $(TRACES))
 
 bench-speed: .venv/dev
 	$(BIN)/python benchmarks/speed.py

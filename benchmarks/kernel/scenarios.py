@@ -114,9 +114,7 @@ REPORTED = {
     ),
     "nested": host(8, Pool("api", 15, 4, Bursts(2, 4, 12), in_system_slice=True), batch(8)),
     "trace": host(12, Pool("web", 20, 6, Trace("autothrottle_bursty.txt", 30, 4)), batch(16)),
-    "tenants": host(
-        12, *(Pool(f"tenant{n}", 1, 5, Bursts(1, 7, 6, 2 * n)) for n in range(3))
-    ),
+    "tenants": host(12, *(Pool(f"tenant{n}", 1, 5, Bursts(1, 7, 6, 2 * n)) for n in range(3))),
     "builds": host(12, Pool("api", 10, 1, steady(3)), Pool("ci", 1, 300, Bursts(2, 12))),
 }
 

@@ -36,6 +36,18 @@ class Record:
         lists = self.series(pool, "cpuset.cpus.effective")
         return np.array([len(parse_cpu_list(text)) or self.run.scenario.cpus for text in lists])
 
+    def looks_per_s(self):
+        service = self.result["status"]["service"]
+        return service["looks"] / service["uptime_s"]
+
+    def writes_per_s(self):
+        """Each move of a fence and each change of class is one write."""
+        service = self.result["status"]["service"]
+        changes = service["move_counts"].get("cpu", 0) + service["event_counts"].get(
+            "idle_class", 0
+        )
+        return changes / service["uptime_s"]
+
     def waits_s(self, pool, first_s, last_s):
         arrivals_s = np.fromfile(self.folder / f"{pool.name}.arrivals")
         return np.fromfile(self.folder / pool.name)[(arrivals_s >= first_s) & (arrivals_s < last_s)]

@@ -22,4 +22,10 @@ def boots(names, wanted=EVERYONE, seeds=SEEDS):
 
 def run_of(name, contender, seed, kernel):
     first_s, last_s = SCORED_S
-    return Run(name, ALL[name], contender, seed, kernel, first_s - LEAD_IN_S.get(contender, 2), last_s)
+    return Run(
+        name, ALL[name], contender, seed, kernel, first_s - LEAD_IN_S.get(contender, 2), last_s
+    )
+
+
+def overloads(names):
+    return [Run(name, ALL[name], "dra", 1, kernel, 0, 30) for name in names for kernel in SEEDS]

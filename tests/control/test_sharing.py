@@ -25,7 +25,8 @@ class CrowdedMachine(Machine):
         batch = np.array([name == "batch" for name in names])
         nuisance = 0.4 if self.groups["batch"].weight == IDLE else 0.8
         crowding = (busy @ ~batch + nuisance * busy @ batch) / len(self.online)
-        return busy * ~batch * 2 * min(crowding, 0.9) ** 5
+        shared = [not self.effective(name).isdisjoint(self.effective("other")) for name in names]
+        return busy * ~batch * shared * 2 * min(crowding, 0.9) ** 5
 
 
 @pytest.fixture
@@ -247,7 +248,7 @@ def test_a_restart_adopts_the_fence_and_a_stop_puts_everything_back(share, machi
 
 def test_min_hold_keeps_a_fence_closed_through_a_reload(share, machine):
     policy_text = with_keys(SHOP, web="min_hold: 30s")
-    daemon = share(policy_text, seconds=3)
+    daemon = share(policy_text, seconds=6)
     fenced = machine.effective("batch")
     daemon.reload("interval: 900ms" + policy_text)
     load(machine, web=0, db=0)

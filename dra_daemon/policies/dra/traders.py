@@ -85,7 +85,10 @@ class Traders(Policy):
 
 
 def _commons_as_one(seen: Observation) -> Observation:
-    """One more CPU for the commons goes to whoever waits there, so it has their mean weight."""
+    """One more CPU for the commons goes to whoever waits there, so it has their mean weight.
+
+    CPUs that a fence keeps empty are not spare, so waiting tasks count as filling them.
+    """
     if seen.fences is None:
         return seen
     sharing = seen.fences.held > 0
@@ -93,4 +96,7 @@ def _commons_as_one(seen: Observation) -> Observation:
     if not waiting.sum() > 0:
         return seen
     weight = waiting @ seen.weights / waiting.sum()
-    return replace(seen, weights=np.where(sharing, weight, seen.weights))
+    cpu = seen.cpu
+    filling = np.clip(cpu.held - cpu.busy, 0.0, cpu.waiting) * sharing
+    cpu = replace(cpu, busy=cpu.busy + filling, waiting=cpu.waiting - filling)
+    return replace(seen, weights=np.where(sharing, weight, seen.weights), cpu=cpu)

@@ -13,7 +13,6 @@ _ALIKE = 0.03
 """Loads that differ by this share of the host are the same, but for noise."""
 _CARRIED_OVER = 0.5
 """Of the difference between a precedent and the present."""
-_CHURN_LOOKS = 16
 
 
 class Outlook:
@@ -40,9 +39,3 @@ class Outlook:
         # The present counts as a precedent that is twice as far off as noise.
         chances = 1 / (np.append((2 * _ALIKE) ** 2, unlike[nearest]) + _ALIKE**2) ** 2
         return np.vstack((now, followed)), chances / chances.sum()
-
-    def churn(self) -> Floats:
-        """Each pool's mean change from look to look, as a share of its demand."""
-        recent = self._demands[-_CHURN_LOOKS:]
-        churn: Floats = np.abs(np.diff(recent, axis=0)).sum(axis=0) / (recent[1:].sum(axis=0) + 1)
-        return churn

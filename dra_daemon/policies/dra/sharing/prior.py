@@ -8,10 +8,10 @@ from msgspec import Struct
 
 from dra_daemon.arrays import Flags, Floats
 
-_IDLE_YIELD = 1.15, -0.27
+_IDLE_BONUS, _FELT_FROM_LOAD = (0.15, -0.27), 0.3
 """Heavier tasks wake on an idle-class pool's CPUs as readily as on empty ones. So behind a fence
-that leaves it a share f of the host, it gets f × (1.15 − 0.27 f) of what they leave over."""
-_WEIGHTED_YIELD = 0.97
+that leaves it a share f of a loaded host, it gets f × (1.15 − 0.27 f) of what they leave over."""
+_WEIGHTED_LOSS = 0.03
 _IDLE_NUISANCE, _WEIGHTED_NUISANCE = 0.4, 0.75
 """How much a lighter pool's busy CPU delays a pool, where one of its own counts 1."""
 _MOST_WAITING, _MIDPOINT, _SOFTNESS = 1.25, 0.82, 0.085
@@ -53,10 +53,13 @@ def expect(layout: Layout, demand: Floats, held: Floats, idle: Floats) -> Expect
     spare = np.maximum(units - claimed.cumsum(axis=-1) + claimed, 0.0)
     in_idle = idle * (layout.lightest @ members > 0)
     openness = reach / units
+    felt = np.minimum((1 - spare / units) / _FELT_FROM_LOAD, 1.0)
     room = np.where(
         in_idle > 0,
-        np.minimum(reach, spare * openness * (_IDLE_YIELD[0] + _IDLE_YIELD[1] * openness)),
-        np.minimum(reach, spare * _WEIGHTED_YIELD),
+        np.minimum(
+            reach, spare * openness * (1 + felt * (_IDLE_BONUS[0] + _IDLE_BONUS[1] * openness))
+        ),
+        np.minimum(reach, spare * (1 - felt * _WEIGHTED_LOSS)),
     )
     served = np.minimum(together, room)
     # A group's shortage falls on its pools in proportion, and any surplus is open to each.
@@ -66,12 +69,12 @@ def expect(layout: Layout, demand: Floats, held: Floats, idle: Floats) -> Expect
 
     nuisance = served * np.where(in_idle > 0, _IDLE_NUISANCE, _WEIGHTED_NUISANCE)
     lighter = nuisance.sum(axis=-1, keepdims=True) - nuisance.cumsum(axis=-1)
-    crowded = (served.cumsum(axis=-1) + lighter) / units
+    crowded = (served.cumsum(axis=-1) - served + lighter) / units + served / np.maximum(reach, 1)
     # Larger hosts pool their idle moments, so their curve is steeper.
     softness = _SOFTNESS * (_REFERENCE_UNITS / min(units, 32)) ** (1 / 3)
     per_task = _MOST_WAITING / (1 + np.exp((_MIDPOINT - crowded) / softness))
     light = (used * layout.lightest).sum(axis=-1, keepdims=True)
     firm = used.sum(axis=-1, keepdims=True) - light
-    # A pool that is short of capacity queues for that reason, and not for this one too.
-    queueing = np.where(layout.lightest, 0.0, used * (per_task @ members.T))
+    # The lightest pools' waiting is already part of their demand.
+    queueing = np.where(layout.lightest, 0.0, wanted * (per_task @ members.T))
     return Expectation(capacity, queueing, firm / units, light / np.maximum(units - firm, 1e-9))

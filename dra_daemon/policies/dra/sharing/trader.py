@@ -8,6 +8,7 @@ from msgspec import Struct
 from dra_daemon.arrays import Counts, Floats
 from dra_daemon.policies.dra.sharing.outlook import Outlook
 from dra_daemon.policies.dra.sharing.prior import Layout
+from dra_daemon.policies.dra.sharing.shortage import Shortage
 from dra_daemon.policies.dra.sharing.values import CONDITIONS, DISCOUNT, State, Values
 from dra_daemon.policies.interface import (
     FenceMarket,
@@ -18,18 +19,15 @@ from dra_daemon.policies.interface import (
     Setup,
     Valuation,
 )
-from dra_daemon.policies.rows import export_row, import_row
 
-_MODEL_VERSION = 1
 _MOST_POSITIONS = 24
 """Of one fence at one look. On a larger host they are spread out, but for the nearest."""
-_SPARE_OWED = 0.56
+_SPARE_OWED = 0.54
 """The lightest pools are promised half of the CPU that the others leave, and this has a margin."""
 _SURCHARGE_RATE = 0.25
 """Per second. It settles in half a minute, and hardly follows a burst."""
-_BACKLOG_PRICE = 4.0
-"""Threads that always run wait only while short of CPUs, but a queue of jobs waits until it has
-drained, several looks later. Only the second kind makes demand churn."""
+_MOST_CREDIT = 0.4
+"""What they got beyond their half while the host was quiet pays for a burst of a few seconds."""
 _TRIAL_EVERY, _TRIAL_UNTIL, _TRIAL_RISK = 6, 0.85, 0.1
 """A fence that has stood for so many looks is tried one unit away for one look, until its rules
 are this well learned, and only where that should cost under this share more."""
@@ -48,6 +46,7 @@ class FenceTrader:
     def __init__(self, setup: Setup) -> None:
         self._setup, self.next_look_s = setup, setup.interval_s
         self._values, self._outlook = Values(len(setup.pools)), Outlook(len(setup.pools))
+        self._shortage = Shortage()
         self._lesson: tuple[State, Floats] | None = None
         self._surcharge = 0.0
         """The logarithm of what the lightest pools' waiting is priced at, over their weight."""
@@ -70,7 +69,8 @@ class FenceTrader:
             self._follow_spare(market, layout, seen)
 
         choices = _choices(market, layout, self._looks)
-        costs = self._costs(layout, choices, seen.weights)
+        prices = self._shortage.prices(market.busy, market.waiting)
+        costs = self._costs(layout, choices, prices) * seen.weights
         totals = costs.sum(axis=1)
         best = int((totals * seen.elapsed_s / (1 - DISCOUNT) + _tolls(market, choices)).argmin())
         note = f"the cost per second should go from {totals[0]:.2f} to {totals[best]:.2f}"
@@ -103,13 +103,13 @@ class FenceTrader:
         worth = -np.diff(waiting, axis=0) * weights
         worth = np.where(layout.lightest, -worth[::-1], worth)
         clear = market.units - int(market.held[layout.lightest].max(initial=0))
-        progress = self._values.progress(value.strengths)
+        progress = self._values.rules.progress(value.strengths)
         valuations = []
         for row in np.flatnonzero(market.held).tolist():
             own = min(int(market.held[row]) if layout.lightest[row] else clear, market.units)
             curve = worth[:, row].tolist()
             rules = zip(
-                CONDITIONS, value.strengths.tolist(), self._values.outputs[row], strict=True
+                CONDITIONS, value.strengths.tolist(), self._values.rules.outputs[row], strict=True
             )
             valuations.append(
                 Valuation(
@@ -126,13 +126,10 @@ class FenceTrader:
         return valuations
 
     def export_model(self, row: int) -> Model:
-        return export_row(self._learned(), row, _MODEL_VERSION)
+        return self._values.rules.export_model(row)
 
     def import_model(self, row: int, model: Model) -> None:
-        import_row(self._learned(), row, model, _MODEL_VERSION)
-
-    def _learned(self) -> dict[str, Floats]:
-        return {"outputs": self._values.outputs, "doubt": self._values.doubt}
+        self._values.rules.import_model(row, model)
 
     def _note(self, row: int, layout: Layout) -> str:
         if not layout.lightest[row] or self._surcharge < 0.05:
@@ -146,21 +143,22 @@ class FenceTrader:
         received = market.busy[layout.lightest].sum()
         spare = market.units - market.busy[market.held > 0].sum() + received
         wanted = np.minimum(market.busy + market.waiting, market.usable)[layout.lightest].sum()
-        owed = min(_SPARE_OWED * spare, wanted) if market.held[layout.lightest].any() else 0.0
+        owed = min(_SPARE_OWED * spare, wanted)
+        if (market.held == market.maximum)[layout.lightest].all():  # No price could get them more.
+            owed = min(owed, received)
         step = (owed - received) / max(market.units / 2, 1) * min(seen.elapsed_s, 2.0)
         most = math.log(market.weights.max() / market.weights[layout.lightest].max())
-        self._surcharge = min(max(self._surcharge + _SURCHARGE_RATE * step, 0.0), most)
+        self._surcharge = min(max(self._surcharge + _SURCHARGE_RATE * step, -_MOST_CREDIT), most)
 
-    def _costs(self, layout: Layout, choices: _Choices, weights: Floats) -> Floats:
-        """Each pool's weighted waiting under each choice, over the futures that may come."""
+    def _costs(self, layout: Layout, choices: _Choices, prices: Floats) -> Floats:
+        """Each pool's waiting under each choice, over the futures that may come."""
         telling = ~layout.lightest * layout.members.any(axis=1) / layout.units
         futures, chances = self._outlook.futures(telling)
         state = State(futures[:, None, :], choices.held.astype(float), choices.idle)
         value = self._values.of(layout, state)
-        prices = 1 + _BACKLOG_PRICE * self._outlook.churn()
-        prices *= np.exp(self._surcharge * layout.lightest)
+        prices = np.maximum(prices, np.exp(self._surcharge * layout.lightest))
         priced = value.waiting + value.shortage * (prices - 1)
-        costs: Floats = np.tensordot(chances, priced, 1) * weights
+        costs: Floats = np.tensordot(chances, priced, 1)
         return costs
 
     def _trial(self, market: FenceMarket, layout: Layout, choices: _Choices, totals: Floats) -> int:
@@ -170,8 +168,9 @@ class FenceTrader:
         self._still_looks = 0
         value = self._values.of(layout, self._lesson[0])
         harmed = int((value.slope * ~layout.lightest).argmax())
-        settled = self._values.progress(value.strengths)[harmed] >= _TRIAL_UNTIL
-        if settled or not market.waiting[layout.lightest].sum() > 1:
+        settled = self._values.rules.progress(value.strengths)[harmed] >= _TRIAL_UNTIL
+        harm = value.slope[harmed] * market.weights[harmed]
+        if settled or min(harm, market.waiting[layout.lightest].sum()) < 1:
             return 0
         steps = np.abs(choices.held - market.held)
         near = (steps.max(axis=1) == 1) & (choices.idle[:, 0] == choices.idle[0, 0])

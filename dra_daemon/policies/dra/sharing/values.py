@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from dra_daemon.arrays import Flags, Floats
+from dra_daemon.policies.dra.rulebase import Rulebase
 from dra_daemon.policies.dra.sharing.prior import Layout, expect
 from dra_daemon.policies.fuzzy import firing, triangles
 
@@ -22,16 +23,11 @@ CONDITIONS = tuple(
     f"load is {load}, the rest is {fill}, and the lightest pool is {kind}"
     for load, fill, kind in product(_LOADS, _FILLS, _CLASSES)
 )
+_MODEL_VERSION = 1
 _CAPACITY_DOUBT = 0.25
 """The prior knows a pool's capacity about four times as well as its crowding."""
 _EDGE_UNITS = 0.3
 """Demand varies within a look, so a shortage sets in over about this many units."""
-_NOISE, _FAINT_TASKS = 0.45, 0.01
-"""A look's waiting scatters by this share of itself, and says little below this level."""
-_SURPRISE = -1.5, 2.5
-"""One stall must not undo what many looks have taught."""
-_MEMORY_LOOKS = 2000
-_LARGEST_OUTPUT = 4.0
 _MOST_FLATTENING = 0.5
 """Filling the spare CPUs never helps a pool, so learning may undo only this much of that slope."""
 
@@ -41,11 +37,10 @@ def _prior_covariance() -> Floats:
     load, fill, kind = np.array([*product(*map(range, map(len, (_LOADS, _FILLS, _CLASSES))))]).T
     near = 0.5 ** np.abs(load[:, None] - load)
     same_fill, same_kind = fill[:, None] == fill, kind[:, None] == kind
-    covariance: Floats = 0.6 + 0.2 * (near + same_fill + same_kind + near * same_fill * same_kind)
+    covariance: Floats = (
+        0.6 + 0.2 * near + 0.15 * same_fill + 0.1 * same_kind + 0.1 * near * same_fill * same_kind
+    )
     return covariance
-
-
-_DOUBT = _prior_covariance()
 
 
 class State(Struct, frozen=True):
@@ -67,9 +62,7 @@ class Value(Struct, frozen=True):
 
 class Values:
     def __init__(self, pools: int) -> None:
-        self.outputs = np.zeros((pools, len(CONDITIONS)))
-        self.doubt = np.tile(_DOUBT, (pools, 1, 1))
-        """The covariance of each pool's outputs."""
+        self.rules = Rulebase(pools, _prior_covariance(), _MODEL_VERSION)
 
     def of(self, layout: Layout, state: State) -> Value:
         prior = expect(layout, state.demand, state.held, state.idle)
@@ -81,7 +74,7 @@ class Values:
                 triangles(idle, len(_CLASSES)),
             )
         )
-        output = strengths @ self.outputs.T
+        output = strengths @ self.rules.outputs.T
         crowding = prior.crowding * np.exp(output)
         capacity = prior.capacity * np.exp(-_CAPACITY_DOUBT * output * layout.lightest)
         excess = (state.demand - capacity) / _EDGE_UNITS
@@ -93,24 +86,10 @@ class Values:
     def learn(
         self, layout: Layout, state: State, waited: Floats, next_demand: Floats, measured: Flags
     ) -> None:
-        """One step of recursive least-squares TD, for the value of leaving the fences be."""
+        """One step of TD, for the value of leaving the fences be."""
         both = self.of(layout, State(np.stack((state.demand, next_demand)), state.held, state.idle))
         error = (1 - DISCOUNT) * waited + DISCOUNT * both.waiting[1] - both.waiting[0]
-        slope, strengths = both.slope[0] * measured, both.strengths[0]
-        scale = np.hypot(slope, _FAINT_TASKS)
-        surprise, telling = np.clip(error / scale, *_SURPRISE), slope / scale
-        leverage = self.doubt @ strengths * telling[:, None]
-        gain = leverage / (leverage @ strengths * telling + _NOISE**2)[:, None]
-        self.doubt -= gain[:, :, None] * leverage[:, None, :]
-        self.doubt += (_DOUBT - self.doubt) / _MEMORY_LOOKS
-        outputs = self.outputs + gain * surprise[:, None]
-        by_fill = outputs.reshape(len(outputs), len(_LOADS), len(_FILLS), len(_CLASSES))
+        self.rules.learn(both.strengths[0], both.slope[0] * measured, error)
+        by_fill = self.rules.outputs.reshape(-1, len(_LOADS), len(_FILLS), len(_CLASSES))
         too_flat = np.maximum(by_fill[:, :, 0] - by_fill[:, :, 1] - _MOST_FLATTENING, 0.0) / 2
         by_fill += np.stack((-too_flat, too_flat), axis=2)
-        self.outputs[:] = outputs.clip(-_LARGEST_OUTPUT, _LARGEST_OUTPUT)
-
-    def progress(self, strengths: Floats) -> Floats:
-        """How much of the prior's doubt is gone where these rules fire."""
-        left = self.doubt @ strengths @ strengths / (strengths @ _DOUBT @ strengths)
-        progress: Floats = 1 - np.sqrt(left.clip(0.0, 1.0))
-        return progress
