@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dra_daemon.backends.interface import MemorySample
-from dra_daemon.backends.linux.files import KeptFile, field, limit_bytes, stall_us
+from dra_daemon.backends.linux.files import KeptFile, field, limit_bytes, read_once, stall_us
 from dra_daemon.units import KIB, MIB
 
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
@@ -21,20 +22,26 @@ _LONGEST_UNREAD_S = 8.0
 _NOTICEABLE_STALL = 1e-3
 _THRASHING_STALL = 0.1
 _HOT_HEAP_S = 600.0
+_REFAULT_BYTES_PER_S = 512 * MIB
+_SWAP_IN_BYTES_PER_S = 64 * MIB
+"""One task reads pages back no faster than this from a fast disk, whatever PSI shows."""
 
 
 class HostMemory(NamedTuple):
     total_bytes: int
-    """Without reserved huge pages."""
     available_bytes: int
     free_swap_bytes: int
+    anonymous_bytes: int
 
     @classmethod
-    def parse(cls, meminfo: bytes) -> "HostMemory":
+    def parse(cls, meminfo: bytes, huge_pages_charged: bool = False) -> "HostMemory":
+        """Reserved huge pages are part of the total only where they count against limits."""
+        uncharged = 0 if huge_pages_charged else field(meminfo, b"Hugetlb:")
         return cls(
-            (field(meminfo, b"MemTotal:") - field(meminfo, b"Hugetlb:")) * KIB,
+            (field(meminfo, b"MemTotal:") - uncharged) * KIB,
             field(meminfo, b"MemAvailable:") * KIB,
             field(meminfo, b"SwapFree:") * KIB,
+            (field(meminfo, b"Active(anon):") + field(meminfo, b"Inactive(anon):")) * KIB,
         )
 
     def is_near(self, other: "HostMemory") -> bool:
@@ -47,19 +54,44 @@ class HostMemory(NamedTuple):
         return max(self.total_bytes - self.available_bytes - pools_resident_bytes, 0.0)
 
 
+def host_memory_bytes(proc: Path) -> int:
+    return HostMemory.parse(read_once(proc / "meminfo"), _charges_huge_pages(proc)).total_bytes
+
+
+def _charges_huge_pages(proc: Path) -> bool:
+    try:
+        mounts = (proc / "self/mounts").read_bytes()
+    except FileNotFoundError:
+        return False
+    return bool(re.search(rb" cgroup2 \S*,memory_hugetlb_accounting\b", mounts))
+
+
 def cache_bytes(stat: bytes) -> int:
     """File pages that reclaim can drop. Unlike `file`, these lists leave out tmpfs."""
     return field(stat, b"active_file ") + field(stat, b"inactive_file ")
 
 
 class MemoryStat(NamedTuple):
-    """What dra uses of a cgroup's `memory.stat`. Refaults are pages since its birth."""
+    """What dra uses of a cgroup's `memory.stat`. The counts are pages since its birth."""
 
-    idle_bytes: int
+    inactive_bytes: int
     cache_bytes: int
     refaults: int
     swap_ins: int = 0
     anonymous_bytes: int = 0
+    evictions: int = 0
+
+
+class _Figures(NamedTuple):
+    """In bytes, but for the last two."""
+
+    used: float = 0
+    idle: float = 0
+    cache: float = 0
+    swappable: float = 0
+    protected: float = 0
+    refault_bytes_per_s: float = 0
+    stall_ratio: float = 0
 
 
 def _parse_stat(stat: bytes) -> MemoryStat:
@@ -72,6 +104,7 @@ def _parse_stat(stat: bytes) -> MemoryStat:
         refaults or field(stat, b"workingset_refault "),
         swap_ins,
         field(stat, b"active_anon ") + field(stat, b"inactive_anon "),
+        field(stat, b"pgsteal "),
     )
 
 
@@ -84,7 +117,7 @@ class MemoryGauge:
         usage_file: str = "memory.current",
         parse_stat: Callable[[bytes], MemoryStat] = _parse_stat,
     ) -> None:
-        folder, self._parse_stat = ancestry[0], parse_stat
+        folder, self._ancestry, self._parse_stat = ancestry[0], ancestry, parse_stat
         self._current = KeptFile(folder / usage_file)
         self._stat = KeptFile(folder / "memory.stat")
         self._pressure = KeptFile(folder / "memory.pressure")
@@ -97,15 +130,13 @@ class MemoryGauge:
     def _forget(self) -> None:
         self._stalled_us: int | None = None
         self._due_s = self._read_s = self._hot_until_s = -math.inf
-        self._used_bytes = self._idle_bytes = self._cache_bytes = self._swappable = 0
-        self._refaults = self._swap_ins = 0
-        self._refault_rate = 0.0
-        self._reading: tuple[float, ...] = ()
+        self._counted: MemoryStat | None = None
+        self._at_stat = self._figures = _Figures()
 
     def read(
-        self, now_s: float, elapsed_s: float, host_stalled: bool, swap: bool
-    ) -> tuple[float, ...] | None:
-        """Used, idle cache, all cache, swappable, refaults per second and stall share."""
+        self, now_s: float, elapsed_s: float, host_stalled: bool, swap: bool, generations: bool
+    ) -> _Figures | None:
+        """`generations` says that the kernel uses the multi-generational LRU."""
         current = self._current.read(32)
         if not current:
             return None
@@ -118,37 +149,55 @@ class MemoryGauge:
         if (
             now_s >= self._due_s
             or stall > _NOTICEABLE_STALL
-            or not -_DRIFT_BYTES < used - self._used_bytes < _DRIFT_BYTES
+            or abs(used - self._at_stat.used) >= _DRIFT_BYTES
         ):
-            self._read_stat(now_s, used, swap, stall)
-        elif stall == self._reading[-1] and -_STILL_BYTES < used - self._reading[0] < _STILL_BYTES:
-            return self._reading
-        idle, cache, swappable = self._idle_bytes, self._cache_bytes, self._swappable
-        self._reading = used, idle, cache, swappable, self._refault_rate, stall
-        return self._reading
+            self._figures = self._at_stat = self._read_stat(now_s, used, stall, swap, generations)
+        elif stall != self._figures.stall_ratio or abs(used - self._figures.used) >= _STILL_BYTES:
+            self._figures = self._at_stat._replace(used=used, stall_ratio=stall)
+        return self._figures
 
     def close(self) -> None:
         for file in (self._current, self._stat, self._pressure, *sum(self._swap, ())):
             file.close()
         self._forget()
 
-    def _read_stat(self, now_s: float, used_bytes: int, swap: bool, stall: float) -> None:
+    def _read_stat(
+        self, now_s: float, used: int, stall: float, swap: bool, generations: bool
+    ) -> _Figures:
         stat = self._parse_stat(self._stat.read())
-        self._idle_bytes, self._cache_bytes, refaults, swap_ins, _ = stat
-        if swap_ins > self._swap_ins and stall > _THRASHING_STALL:
+        before, self._counted = self._counted or stat, stat
+        period_s, self._read_s = max(now_s - self._read_s, 1e-3), now_s
+        refaulted = max(stat.refaults - before.refaults, 0) * PAGE_BYTES
+        swapped_in = max(stat.swap_ins - before.swap_ins, 0) * PAGE_BYTES
+        # PSI may be missing, and leaves out the reading of all but recently active pages.
+        reading_s = (refaulted - swapped_in) / _REFAULT_BYTES_PER_S
+        reading_s += swapped_in / _SWAP_IN_BYTES_PER_S
+        stall = max(stall, -math.expm1(-reading_s / period_s))
+        if swapped_in and stall > _THRASHING_STALL:
             # Swap is a way out only for a cold heap. This one comes straight back.
             self._hot_until_s = now_s + _HOT_HEAP_S
-        self._swap_ins = swap_ins
-        self._swappable = self._swappable_bytes(stat) if swap and now_s > self._hot_until_s else 0
-        period_s = max(now_s - self._read_s, 1e-3)
-        self._refault_rate = max(refaults - self._refaults, 0) * PAGE_BYTES / period_s
+
+        idle = stat.inactive_bytes
+        if generations:
+            # There even hot cache is "inactive". It is idle as far as evictions stay unmissed.
+            evicted = max(stat.evictions - before.evictions, 0) * PAGE_BYTES
+            idle = min(max(int(self._at_stat.idle) + evicted - 2 * refaulted, 0), idle)
+
         # The kernel updates these figures up to 2 s late, so look again soon after any change.
-        moved = abs(used_bytes - self._used_bytes) >= _DRIFT_BYTES
+        moved = abs(used - self._at_stat.used) >= _DRIFT_BYTES
         # Quiet pools fall due together, so that the looks in between find nothing new.
         quiet_s = min(2 * period_s, _LONGEST_UNREAD_S - now_s % _LONGEST_UNREAD_S)
-        pause_s = 0.0 if self._refault_rate else 0.9 if moved else quiet_s
+        pause_s = 0.0 if refaulted else 0.9 if moved else quiet_s
         self._due_s = now_s + (pause_s if self._stalled_us is not None else min(pause_s, 0.9))
-        self._refaults, self._used_bytes, self._read_s = refaults, used_bytes, now_s
+        return _Figures(
+            used,
+            idle,
+            stat.cache_bytes,
+            self._swappable_bytes(stat) if swap and now_s > self._hot_until_s else 0,
+            used * max(map(_protected_ratio, self._ancestry)),
+            refaulted / period_s,
+            stall,
+        )
 
     def _swappable_bytes(self, stat: MemoryStat) -> int:
         swappable = stat.anonymous_bytes
@@ -158,16 +207,31 @@ class MemoryGauge:
         return max(swappable, 0)
 
 
+def _protected_ratio(folder: Path) -> float:
+    """The share of its use that an administrator has shielded, and that its children inherit."""
+    settings = read_once(folder / "memory.min"), read_once(folder / "memory.low")
+    if b"max\n" in settings:
+        return 1.0
+    protected = max(int(setting or 0) for setting in settings)
+    return protected and protected / max(int(read_once(folder / "memory.current") or 0), protected)
+
+
 class MemoryMeter:
-    def __init__(self, proc: Path) -> None:
+    def __init__(self, proc: Path, sysfs: Path) -> None:
+        self._proc, self._sysfs = proc, sysfs
+        self._huge_pages_charged = self._generations = False
         self._meminfo = KeptFile(proc / "meminfo")
         self._pressure = KeptFile(proc / "pressure/memory")
         self._swappiness = KeptFile(proc / "sys/vm/swappiness")
         self._stalled_us: int | None = None
-        self._last: tuple[list[tuple[float, ...]], HostMemory, MemorySample] | None = None
+        self._last: tuple[list[_Figures], HostMemory, MemorySample] | None = None
 
     def host(self) -> HostMemory:
-        return HostMemory.parse(self._meminfo.read())
+        """Also finds out again how the kernel counts memory, which `measure` takes as fixed."""
+        self._huge_pages_charged = _charges_huge_pages(self._proc)
+        switches = read_once(self._sysfs / "kernel/mm/lru_gen/enabled")
+        self._generations = bool(int(switches or b"0", 16) & 1)
+        return HostMemory.parse(self._meminfo.read(), self._huge_pages_charged)
 
     def measure(
         self,
@@ -180,35 +244,40 @@ class MemoryMeter:
 
         The sample is the same object for as long as nothing moves.
         """
-        host = self.host()
+        host = HostMemory.parse(self._meminfo.read(), self._huge_pages_charged)
         # At swappiness 0 a cgroup's limit never pushes pages to swap.
         swap = host.free_swap_bytes > 0 and self._swappiness.read() != b"0\n"
         # A stall in any cgroup is a stall on the host, so one read usually stands for all.
         before, self._stalled_us = self._stalled_us, stall_us(self._pressure.read())
         stalled = before is None or before != self._stalled_us
-        rows: list[tuple[float, ...]] = [(0,) * 6] * len(limits_bytes)
+        rows = [_Figures()] * len(limits_bytes)
         unread = []
         for row, gauge in gauges.items():
-            if reading := gauge.read(now_s, elapsed_s, stalled, swap):
+            if reading := gauge.read(now_s, elapsed_s, stalled, swap, self._generations):
                 rows[row] = reading
             else:
                 unread.append(row)
         last = self._last
         if last and rows == last[0] and host.is_near(last[1]) and self._stalled_us is not None:
             return last[2], host, unread
-        used, idle, cache, swappable, refaults, waiting = np.array(rows, dtype=np.float64).T
+        used, idle, cache, swappable, protected, refaults, waiting = np.array(rows, dtype=float).T
         resident = np.maximum(used - cache, 0.0)
         unreclaimable = resident
         if swap:
             share = min(host.free_swap_bytes / max(swappable.sum(), 1.0), 1.0)
             unreclaimable = np.maximum(resident - swappable * share, 0.0)
+        unreclaimable = np.maximum(unreclaimable, protected)
         if self._stalled_us is None:
             # Without PSI: the kernel throttles a cgroup for as long as it is over its limit.
             limits = np.array([limit or np.inf for limit in limits_bytes])
             waiting = np.maximum(waiting, (used > limits) & (cache < used - limits))
         working_set = np.maximum(used - idle, unreclaimable)
-        unmanaged = host.unmanaged_bytes(float(resident.sum()))
-        sample = MemorySample(used, working_set, unreclaimable, refaults, waiting, unmanaged)
+        held = float(resident.sum())
+        unmanaged = host.unmanaged_bytes(held)
+        outside = min(max(host.anonymous_bytes - held, 0.0), host.free_swap_bytes, unmanaged)
+        sample = MemorySample(
+            used, working_set, unreclaimable, refaults, waiting, unmanaged, outside
+        )
         self._last = rows, host, sample
         return sample, host, unread
 

@@ -61,7 +61,7 @@ class Sampler:
     ) -> None:
         self._roots = roots
         self._open_cgroup = open_cgroup or partial(Cgroup, roots.mount)
-        self._run_delay, self._memory = RunDelay(roots.proc), MemoryMeter(roots.proc)
+        self._run_delay, self._memory = RunDelay(roots.proc), MemoryMeter(roots.proc, roots.sysfs)
         self._open: dict[Path, WatchedCgroup] = {}
         self._targets: Sequence[Target] = ()
         self._pools: list[WatchedCgroup] = []
