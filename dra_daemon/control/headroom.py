@@ -10,8 +10,8 @@ from dra_daemon.backends.interface import MemorySample, Sample
 from dra_daemon.units import MIB
 
 WATCH_GAP_S = 0.1
+LEAST_HEADROOM_BYTES = 64 * MIB
 
-_LEAST_HEADROOM_BYTES = 64 * MIB
 _HEADROOM_RATIO = 1 / 16
 _LOOKAHEAD_S = 0.5
 """Covers a look and a write on a loaded host."""
@@ -55,7 +55,7 @@ class Headroom:
             if drift < _DRIFT_BYTES and memory.waiting.max() <= _STALL_RATIO:
                 self._found_at_rest = memory
                 return
-        margin = np.maximum(unreclaimable * _HEADROOM_RATIO, _LEAST_HEADROOM_BYTES)
+        margin = np.maximum(unreclaimable * _HEADROOM_RATIO, LEAST_HEADROOM_BYTES)
         self.floor_bytes = self.wanted_bytes = unreclaimable + margin
         if not self.rescues:
             return
@@ -77,7 +77,7 @@ class Headroom:
             )
             # One that refaults gets enough for its code. Whether more cache is worth it is for the
             # policy to judge: a raise for every stall would feed a thrasher the whole host.
-            extra = _STALL_MARGINS * np.where(room < 0, margin, _LEAST_HEADROOM_BYTES)
+            extra = _STALL_MARGINS * np.where(room < 0, margin, LEAST_HEADROOM_BYTES)
             self._stall_bytes = np.where(self.stalling, self.floor_bytes + extra, self._stall_bytes)
             until_s = sample.time_s + _STALL_RAISE_LASTS_S
             self._stall_until_s = np.where(self.stalling, until_s, self._stall_until_s)

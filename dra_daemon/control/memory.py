@@ -9,7 +9,7 @@ import numpy as np
 from dra_daemon.arrays import Counts, Flags, Floats
 from dra_daemon.backends.interface import Change, MemorySample, Sample, SetMemoryLimit, ShrinkMemory
 from dra_daemon.control.guard import Backoff, fit
-from dra_daemon.control.headroom import Headroom
+from dra_daemon.control.headroom import LEAST_HEADROOM_BYTES, Headroom
 from dra_daemon.control.limits import MemoryBounds
 from dra_daemon.control.roster import Roster
 from dra_daemon.policies.interface import MemoryMarket
@@ -20,6 +20,8 @@ _FRUITLESS_CUTS = 3
 _EXCUSED_S = 30.0
 """A donor whose limit will not come down keeps it for this long, if others can give instead."""
 _SHRINK_STEP_RATIO = 1 / 64
+_IDLE_HEADROOM_RATIO = 1 / 16
+"""Of the host's blocks, at most this share is set aside for headroom that lies empty."""
 _PAGE_SLACK = 65536
 """Kernels round limits down to pages, which are at most this large."""
 
@@ -69,7 +71,9 @@ class MemoryLedger:
         self._live = self._intended_before
         self._granted: dict[int, float] = {}
         """The raises that `settle` has paid for, while they are being written."""
-        self._budget = 0
+        self._budget = self._reach = 0
+        """What the limits add up to, and how far they rise when no pool can give."""
+        self._budgeted: MemorySample | None = None
         self._least = self._most = np.zeros(len(roster.names), dtype=np.int64)
         self._total = 0
         self._in_step = False
@@ -87,7 +91,7 @@ class MemoryLedger:
     def open(self, sample: Sample, memory: MemorySample, mean: MemorySample) -> MemoryMarket:
         """The market as the policy should see it. Safety goes by `memory`, the latest sample."""
         self._read_limits(sample)
-        self._follow_budget(memory.unmanaged_bytes)
+        self._follow_budget(memory)
         self._end_rests(sample.time_s)
         if not self._adopted:
             self._adopt(memory)
@@ -283,20 +287,42 @@ class MemoryLedger:
             self._granted.clear()
             self._rescues.clear()
 
-    def _follow_budget(self, unmanaged_bytes: float) -> None:
-        bounds = self._bounds
-        available = (bounds.host_bytes - unmanaged_bytes) / self._block
-        budget = max(min(int(available), bounds.blocks), 1)
-        # Unmanaged use wavers and each change costs a write, so the budget is slow to grow back.
-        if self._adopted and self._budget <= budget:
-            budget = max(min(int(available - 1), budget), self._budget)
-            if budget == self._budget:
-                return
-        self._budget = budget
+    def _follow_budget(self, memory: MemorySample) -> None:
+        if memory is self._budgeted and self._adopted:
+            return
+        bounds, self._budgeted = self._bounds, memory
+        available = bounds.host_bytes - memory.unmanaged_bytes
+        budget = reach = self._steadied(self._budget, available, bounds.blocks)
+        if self._overcommit:
+            # Without dra, a heap in use would push a cold one out to swap, listed or not.
+            swapping = available + memory.unmanaged_swappable_bytes
+            reach = self._steadied(self._reach, swapping, bounds.blocks)
+            if shared := self._shared_headroom_bytes(memory):
+                unshared = min(available, bounds.blocks * self._block)
+                budget = self._steadied(self._budget, unshared + shared, np.inf)
+        if (budget, reach) == (self._budget, self._reach):
+            return
+        self._budget, self._reach = budget, reach
         self._least = np.maximum(self._blocks(bounds.minimum_bytes), bounds.managed)
         # However much a pool needs, the others' minimums stay free for them.
-        room = budget - (self._least.sum() - self._least)
+        room = reach - (self._least.sum() - self._least)
         self._most = np.maximum(np.minimum(self._blocks(bounds.maximum_bytes), room), self._least)
+
+    def _steadied(self, before: int, size_bytes: float, most: float) -> int:
+        """In blocks. Use wavers and each change costs a write, so this is slow to grow back."""
+        blocks = int(size_bytes / self._block)
+        if self._adopted and blocks > before:
+            blocks -= 1
+        return max(int(min(blocks, most)), 1)
+
+    def _shared_headroom_bytes(self, memory: MemorySample) -> float:
+        """Idle pools do not all grow at once, so beyond a point their headroom overlaps."""
+        bounds = self._bounds
+        floor = memory.unreclaimable_bytes + LEAST_HEADROOM_BYTES
+        floor = np.minimum(floor, bounds.maximum_bytes)
+        empty = np.maximum(floor - np.maximum(memory.used_bytes, bounds.minimum_bytes), 0.0)
+        set_aside = bounds.blocks * self._block * _IDLE_HEADROOM_RATIO
+        return max(float(empty[~self._roster.hands_off].sum()) - set_aside, 0.0)
 
     def _adopt(self, memory: MemorySample) -> None:
         """Start from the intention so far, else the live limit, else what the pool holds."""

@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from dra_daemon.backends.interface import SetMemoryLimit, ShrinkMemory
 from dra_daemon.control.overrides import Overrides, Pin
@@ -26,6 +27,16 @@ def hold(group, anonymous=0, cache=0):
 
 def promised(machine):
     return sum(group.limit or 0 for group in machine.groups.values())
+
+
+def amend_samples(daemon, amend):
+    plain = daemon.backend.sample
+
+    def sample():
+        taken = plain()
+        return replace(taken, memory=amend(taken.memory))
+
+    daemon.backend.sample = sample
 
 
 def test_spare_memory_is_handed_out_and_no_limit_starts_below_use(start, machine):
@@ -204,3 +215,53 @@ def test_an_earlier_cap_is_not_taken_for_a_share(start, machine):
     machine.groups["batch"].limit = 11 * GIB
     start(machine, POOLS.replace("memory: {}", "memory: {max: 11GiB}")).run(3)
     assert machine.groups["batch"].limit == pytest.approx(SHAREABLE / 2, abs=GIB)
+
+
+@pytest.mark.parametrize(
+    ("on_exhaustion", "swappable", "limit"),
+    [("raise", 8 * GIB, SHAREABLE - 4 * GIB), ("raise", GIB, 5 * GIB), ("hold", 8 * GIB, 4 * GIB)],
+)
+def test_a_heap_may_grow_into_what_unlisted_jobs_can_swap_out(
+    start, machine, on_exhaustion, swappable, limit
+):
+    machine.unmanaged_bytes = 8 * GIB
+    daemon = start(machine, f"on_exhaustion: {on_exhaustion}" + POOLS)
+    amend_samples(daemon, lambda memory: replace(memory, unmanaged_swappable_bytes=swappable))
+    daemon.run(3)
+    assert promised(machine) == 8 * GIB
+    machine.groups["batch"].wanted_anonymous = 100 * GIB
+    daemon.run(90)
+    assert (machine.groups["batch"].limit, machine.groups["db"].limit) == (limit, 4 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("on_exhaustion", "cache", "overlap"),
+    [("raise", 0, True), ("raise", GIB, False), ("hold", 0, False)],
+)
+def test_only_empty_headroom_overlaps(start, on_exhaustion, cache, overlap):
+    names = [f"p{number}" for number in range(30)]
+    machine = Machine.unsplit([*names, "other"], memory_bytes=4 * GIB)
+    pools = "".join(
+        f"\n  {name}: {{unit: {name}.slice, cpus: off, memory: {{}}}}" for name in names
+    )
+    daemon = start(machine, f"policy: static\non_exhaustion: {on_exhaustion}\npools:{pools}")
+    daemon.run(3)
+    for name in names:
+        machine.groups[name].wanted_cache = cache
+    daemon.run(60)
+    budget = 4 * GIB - 512 * MIB
+    expected = budget + overlap * (30 * 64 * MIB - budget / 16)
+    assert promised(machine) == pytest.approx(expected, abs=16 * MIB)
+
+
+@pytest.mark.parametrize("in_use", [False, True])
+def test_the_log_names_the_remedy_when_a_heap_takes_cache_in_use(start, machine, in_use):
+    hold(machine.groups["db"], cache=12 * GIB)
+    daemon = start(machine, POOLS)
+    amend_samples(daemon, lambda m: replace(m, working_set_bytes=m.used_bytes) if in_use else m)
+    daemon.run(3)
+    machine.groups["batch"].wanted_anonymous = 6 * GIB
+    daemon.run(40)
+    last = daemon.named("move")[-1]
+    assert (last.fields["from"], last.fields["to"]) == ("db", "batch")
+    assert ("give db a memory.min" in last.message) == in_use
