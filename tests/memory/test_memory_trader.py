@@ -5,7 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from dra_daemon.config.values import Seconds
+from dra_daemon.config.values import Bytes, Seconds
 from dra_daemon.policies.dra.memory import MemoryTrader
 from dra_daemon.policies.interface import Setup
 from dra_daemon.units import GIB
@@ -81,16 +81,15 @@ def test_cache_that_only_looks_active_goes_to_a_lighter_pool():
     assert result.waiting < 0.02
 
 
-def test_the_pool_that_keeps_growing_learns_to_keep_the_spare():
+@pytest.mark.parametrize("reuse_s", [3, 60])
+def test_thirty_empty_pools_leave_a_light_one_all_the_cache_that_it_needs(reuse_s):
     def tenants(s):
-        return {
-            "timer": Tenant(10, 1 + s.cron(6, 40, 10)),
-            "files": Tenant(1, s.steady(12), 0.9, reuse_s=20),
-        }
+        empty = {f"empty{number}": Tenant(1, s.steady(0)) for number in range(30)}
+        return {"db": Tenant(1, s.switch(5, s.steady(0), s.steady(1)), 1.0, reuse_s), **empty}
 
-    _, learned = simulate(tenants, 400)
-    _, unlearned = simulate(tenants, 400, rules()["dra-unlearned"])
-    assert learned.cost < 0.7 * unlearned.cost
+    _, result = simulate(tenants, 4 * reuse_s + 60, memory=Bytes(2 * GIB))
+    assert limits_gib(result)[0] > 0.95
+    assert min(limits_gib(result)) >= 1 / 16
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +105,14 @@ def test_a_model_carries_over_to_another_host(model):
     trader = MemoryTrader(Setup(("new", "a"), 4, 1000))
     trader.import_model(1, model)
     assert trader.export_model(1) == model != trader.export_model(0)
+
+
+def test_a_model_of_version_1_keeps_what_it_learned_about_cache():
+    learned = {"slopes_per_s": [0.0, 0.02, 0.1, 0.0], "trials": [0.0, 3.0, 9.5, 0.0]}
+    growth = {"chances": [[0.1] * 18] * 4, "windows": [40.0, 2.0, 0.0, 0.0]}
+    trader = MemoryTrader(Setup(("a",), 4, 64))
+    trader.import_model(0, {"version": 1, **learned, **growth})
+    assert trader.export_model(0) == {"version": 2, **learned}
 
 
 @pytest.mark.parametrize("damage", [[1.0], [float("nan")] * 4, [-1.0] * 4, "text"])

@@ -1,8 +1,9 @@
 """What each memory block is worth to each pool: stall saved as cache, or as room to grow."""
 
 import numpy as np
+from msgspec.structs import replace
 
-from dra_daemon.arrays import Counts, Floats
+from dra_daemon.arrays import Counts, Flags, Floats
 from dra_daemon.policies.dra import cache, growth
 from dra_daemon.policies.exchange import exchange_nearby
 from dra_daemon.policies.interface import (
@@ -16,7 +17,8 @@ from dra_daemon.policies.interface import (
 )
 from dra_daemon.policies.rows import export_row, import_row
 
-_MODEL_VERSION = 1
+_MODEL_VERSION = 2
+"""Version 1 held the same, and also chances of growth."""
 _LEAST_GAP_S = 0.9
 _CALM_GAP_S = growth.HORIZON_S
 _CALM_BLOCKS = 0.25
@@ -41,14 +43,9 @@ class MemoryTrader:
         pools = len(setup.pools)
         self._block = 1 / setup.memory_units
         self._reach = min(max(_VALUED_BLOCKS // pools, 32), setup.memory_units)
-        self._growth = growth.Growth(pools, setup.learning)
+        self._growth = growth.Growth(pools)
         self._cache = cache.Cache(pools, self._block, setup.learning)
-        self._learned = {
-            "chances": self._growth.chances,
-            "windows": self._growth.windows,
-            "slopes_per_s": self._cache.slopes_per_s,
-            "trials": self._cache.trials,
-        }
+        self._learned = {"slopes_per_s": self._cache.slopes_per_s, "trials": self._cache.trials}
         self._stall_s = self._refaults = self._zeros = np.zeros(pools)
         self._elapsed_s = self._latest_s = self._unmoved_s = 0.0
         self._valued: tuple[MemoryMarket, Floats, Proposal] | None = None
@@ -99,7 +96,7 @@ class MemoryTrader:
         return export_row(self._learned, row, _MODEL_VERSION)
 
     def import_model(self, row: int, model: Model) -> None:
-        import_row(self._learned, row, model, _MODEL_VERSION)
+        import_row(self._learned, row, model, 1 if model.get("version") == 1 else _MODEL_VERSION)
         if any((array[row] < 0).any() for array in self._learned.values()):
             raise ValueError("the memory model is damaged: it holds negative numbers")
 
@@ -128,8 +125,7 @@ class MemoryTrader:
             self._elapsed_s,
         )
         self._cache.observe(reading)
-        need = heap + self._cache.need
-        self._growth.observe(need, memory.busy * block, seen.measured, self._elapsed_s)
+        self._growth.observe(memory.busy * block, seen.measured, self._elapsed_s)
 
     def _trade(self, memory: MemoryMarket, prices: Floats) -> Proposal:
         """Only blocks near those held are valued: a host with many pools has many blocks."""
@@ -137,6 +133,8 @@ class MemoryTrader:
         blocks = memory.held[:, None] + np.arange(-reach, reach)
         worth = prices * self._stall_saved_s(memory, blocks)
         change = exchange_nearby(worth, memory)
+        if not change.any() and self._cache.hurt.any():
+            change = exchange_nearby(worth, _of_empty_blocks(memory, self._cache.hurt))
         counts = memory.held + change if change.any() else memory.held
         return Proposal(counts, worth[:, reach], worth[:, reach - 1])
 
@@ -156,14 +154,9 @@ class MemoryTrader:
 
     def _valuation(self, row: int, curve: Floats, proposal: Proposal) -> Valuation:
         assert proposal.gain is not None and proposal.loss is not None
-        cached, rising = self._cache, self._growth
-        if cached.hurt[row]:
-            rules = zip(cache.RULES, cached.fired[row], cached.outputs_per_s[row], strict=True)
-            progress = cached.fired[row] @ cached.trials[row] / cache.MOST_TRIALS
-        else:
-            chances = [np.interp(self._block, growth.RISES, rule) for rule in rising.chances[row]]
-            rules = zip(growth.RULES, rising.fired[row], chances, strict=True)
-            progress = rising.fired[row] @ rising.windows[row] / growth.MOST_WINDOWS
+        cached = self._cache
+        rules = zip(cache.RULES, cached.fired[row], cached.outputs_per_s[row], strict=True)
+        progress = cached.fired[row] @ cached.trials[row] / cache.MOST_TRIALS
         note = ""
         if cached.streams[row]:
             note = "it stalls on reclaim but does not refault, so more cache would not help"
@@ -180,3 +173,14 @@ class MemoryTrader:
             note,
             can_use_more=not cached.streams[row],
         )
+
+
+def _of_empty_blocks(memory: MemoryMarket, hurt: Flags) -> MemoryMarket:
+    """No transfer cost keeps a pool refaulting at its limit beside memory that nobody uses."""
+    filled = np.ceil(memory.resident).astype(np.int64)
+    return replace(
+        memory,
+        minimum=np.where(hurt, memory.held, np.clip(filled, memory.minimum, memory.held)),
+        maximum=np.where(hurt & (filled >= memory.held), memory.maximum, memory.held),
+        transfer_cost=np.zeros_like(memory.transfer_cost),
+    )
