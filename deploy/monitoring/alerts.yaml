@@ -42,6 +42,16 @@ groups:
           summary: "{{ $labels.pool }} is not running on {{ $labels.instance }}"
           description: dra manages nothing there. Start it, or see whether `dra check` names another unit.
 
+      - alert: DraObjectiveMissed
+        expr: >-
+          increase(dra_pool_objective_met_seconds_total[15m])
+          < 0.9 * increase(dra_pool_objective_judged_seconds_total[15m])
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.pool }} misses its latency objective on {{ $labels.instance }}"
+          description: "`dra status` says whether CPUs or memory are the cause."
+
       - alert: DraReloadRefused
         expr: dra_last_reload_successful == 0
         for: 5m

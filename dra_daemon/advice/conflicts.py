@@ -68,8 +68,8 @@ def pinned_threads(
         command = _text(roots.proc / thread / "comm").strip()
         yield _conflict(
             f"Pool {name} has pinned threads ({len(pinned)}), such as {command} ({thread}) on "
-            f"CPUs {format_cpu_list(cpus)}. They will not spread to added CPUs, and before Linux "
-            "6.2 a move erases their pinning. Remove CPUAffinity= or taskset, or set `cpus: off`."
+            f"CPUs {format_cpu_list(cpus)}. They will not spread to added CPUs. "
+            "Remove CPUAffinity= or taskset, or set `cpus: off`."
         )
 
 

@@ -17,6 +17,7 @@ from dra_daemon.backends.direct.files import given_roots
 from dra_daemon.backends.interface import Host
 from dra_daemon.backends.linux.files import Roots
 from dra_daemon.backends.registry import backend_name, open_backend
+from dra_daemon.config.patterns import expanded, matches, patterns
 from dra_daemon.config.schema import Config
 from dra_daemon.control.limits import check_limits
 
@@ -33,8 +34,25 @@ def review(config: Config) -> Review:
     """Raises PolicyKeyError for whatever would stop the daemon from starting."""
     name = backend_name(config)
     roots = Roots() if name == "systemd" else Roots(**given_roots())
+    unmatched: list[Finding] = []
+    if name == "systemd":
+        config, unmatched = _with_matches(config, roots.mount)
     with closing(open_backend(name, config.state_dir)) as backend:
-        return review_host(config, name, backend.inspect(config), roots)
+        found = review_host(config, name, backend.inspect(config), roots)
+    return replace(found, findings=(*unmatched, *found.findings))
+
+
+def _with_matches(config: Config, mount: Path) -> tuple[Config, list[Finding]]:
+    running = {
+        unit_name(folder): tuple(map(unit_name, folder.relative_to(mount).parents[:-1]))
+        for folder in units(mount)
+    }
+    matched = expanded(config, running)
+    return matched, [
+        Finding("note", "lacks", f"Pool {name}: {pattern} matches no running unit that is free.")
+        for name, pattern in patterns(config).items()
+        if not any(matches(pattern, unit) for unit in matched.pools.keys() - config.pools.keys())
+    ]
 
 
 def review_host(config: Config, backend: str, host: Host, roots: Roots) -> Review:

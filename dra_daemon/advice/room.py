@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from dra_daemon.advice.finding import Finding
+from dra_daemon.arrays import Counts
 from dra_daemon.backends.interface import Host
 from dra_daemon.config.schema import Config
-from dra_daemon.control.limits import Limits
+from dra_daemon.control.limits import CpuBounds, Limits
+from dra_daemon.control.sharing import tiers_of
 
 _FEWEST_USEFUL_UNITS = 3
 """With fewer to move, most of the host stays stranded in the pools' minimums."""
@@ -18,17 +20,25 @@ class PoolBounds(Struct, frozen=True):
     weight: float
     cpus: tuple[int, int] | None
     memory_bytes: tuple[int, int] | None
+    exclusive: bool
 
 
 class Room(Struct, frozen=True):
     cpus: int
     movable_cpus: int
+    """Between exclusive pools, and between them and all that share."""
+    fence_cpus: int
+    """How far the lightest pools' fence can move."""
     cpus_per_unit: int
     memory_bytes: int
     movable_memory_bytes: int | None
     """None if no pool's memory is managed."""
     block_bytes: int
     pools: tuple[PoolBounds, ...]
+
+    @property
+    def is_split(self) -> bool:
+        return any(pool.cpus and pool.exclusive for pool in self.pools)
 
 
 def measure_room(config: Config, host: Host) -> Room:
@@ -39,12 +49,17 @@ def measure_room(config: Config, host: Host) -> Room:
     spare_bytes = int(memory.host_bytes - memory.reserve_bytes - memory.minimum_bytes.sum())
     unit_spans = (cpu.maximum - cpu.minimum).clip(max=spare_units)
     byte_spans = (memory.maximum_bytes - memory.minimum_bytes).clip(max=spare_bytes)
+    least, most = _reach(cpu)
+    tiers = tiers_of([pool for pool in cpu.sharers if pool.listed])
+    lightest = tiers[-1].pools if len(tiers) > 1 else ()
+    fence_units = max((int(most[pool.row]) - tiers[-1].least for pool in lightest), default=0)
     pools = tuple(
         PoolBounds(
             facts.name,
             float(limits.weights[i]),
-            _range(cpu.minimum[i] * per_unit, unit_spans[i] * per_unit) if cpu.maximum[i] else None,
+            (int(least[i]) * per_unit, int(most[i]) * per_unit) if most[i] else None,
             _range(memory.minimum_bytes[i], byte_spans[i]) if memory.managed[i] else None,
+            not config.shares(facts.name),
         )
         for i, facts in enumerate(host.pools)
     )
@@ -53,6 +68,7 @@ def measure_room(config: Config, host: Host) -> Room:
     return Room(
         len(host.cpus),
         min(spare_units, tradable_units) * per_unit,
+        max(fence_units, 0) * per_unit,
         per_unit,
         host.memory_bytes,
         min(spare_bytes, int(byte_spans.sum())) if memory.managed.any() else None,
@@ -62,14 +78,13 @@ def measure_room(config: Config, host: Host) -> Room:
 
 
 def room_findings(room: Room) -> Iterator[Finding]:
-    manages_cpus = any(pool.cpus for pool in room.pools)
-    if manages_cpus and room.movable_cpus < _FEWEST_USEFUL_UNITS * room.cpus_per_unit:
+    if room.is_split and room.movable_cpus < _FEWEST_USEFUL_UNITS * room.cpus_per_unit:
         yield Finding(
             "warning",
             "room",
-            f"{room.movable_cpus} of {room.cpus} CPUs can move, too few for dra to gain "
-            "much. Widen the limits, or, unless the pools need private cores, share the CPUs "
-            "with cpu.weight (CPUWeight= in systemd), which leaves none idle.",
+            f"{room.movable_cpus} of {room.cpus} CPUs can move, too few for dra to gain much. "
+            "Widen the limits, or, unless the pools need private cores, let them share the CPUs. "
+            "On Linux they do so with `policy: dra` and without `exclusive`.",
         )
     if room.movable_memory_bytes is not None and room.movable_memory_bytes < room.block_bytes:
         yield Finding(
@@ -79,3 +94,14 @@ def room_findings(room: Room) -> Iterator[Finding]:
 
 def _range(least: float, span: float) -> tuple[int, int]:
     return int(least), int(least + span)
+
+
+def _reach(cpu: CpuBounds) -> tuple[Counts, Counts]:
+    least = cpu.minimum.copy()
+    most = cpu.maximum.clip(max=least + max(len(cpu.placer.units) - int(least.sum()), 0))
+    commons = 0 if cpu.commons_row is None else most[cpu.commons_row]
+    for tier in tiers_of(list(cpu.sharers)):
+        for pool in tier.pools:
+            least[pool.row], most[pool.row] = pool.kept_clear, max(min(pool.most, commons), 1)
+        commons -= tier.kept_clear
+    return least, most

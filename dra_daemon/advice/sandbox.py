@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from dra_daemon.advice.finding import Finding
 from dra_daemon.backends.linux.files import read_once
-from dra_daemon.config.schema import Config
+from dra_daemon.config.schema import Config, Source
 
 _WRITABLE_FOLDERS = ("/run", "/var/run", "/var/lib")
 _PRIVATE_FOLDERS = ("/tmp", "/var/tmp")
@@ -35,9 +35,8 @@ def _files(config: Config, writable: list[str]) -> Iterator[str]:
                 f"dra.service may not write to {path}. Choose a path under /var/lib or /run, "
                 "or add ReadWritePaths= with `systemctl edit dra`."
             )
-    for name, pool in config.pools.items():
-        file = pool.backlog and pool.backlog.file
-        if file and any(map(file.is_relative_to, _PRIVATE_FOLDERS)):
+    for name, source in _sources(config):
+        if (file := source.file) and any(map(file.is_relative_to, _PRIVATE_FOLDERS)):
             yield f"Pool {name}: dra.service has its own /tmp. Move {file} to /run."
 
 
@@ -45,7 +44,12 @@ def _addresses(config: Config) -> Iterator[str]:
     fix = "`systemctl set-property dra IPAddressAllow=ADDRESS`"
     if not _LOOPBACK.fullmatch(config.metrics.address):
         yield f"dra.service answers only localhost. Admit each scraper or network with {fix}."
-    for name, pool in config.pools.items():
-        host = pool.backlog and urlsplit(pool.backlog.url or "").hostname
+    for name, source in _sources(config):
+        host = urlsplit(source.url or "").hostname
         if host and not _LOOPBACK.fullmatch(host):
             yield f"Pool {name}: dra.service may reach only localhost, not {host}. Run {fix}."
+
+
+def _sources(config: Config) -> Iterator[tuple[str, Source]]:
+    for name, pool in config.pools.items():
+        yield from ((name, source) for source in (pool.backlog, pool.latency) if source)

@@ -15,6 +15,12 @@ def sharing_findings(config: Config, host: Host) -> Iterator[Finding]:
     weights = {name: [variant.pools[name].weight for variant in hours] for name in names}
     if names and all(own == weights[names[0]] for own in weights.values()):
         yield _nothing_to_fence(config, host, names)
+    for name in names:
+        if config.pools[name].latency and all(own >= weights[name] for own in weights.values()):
+            message = (
+                f"Pool {name} has an objective, but no lighter pool to fence. Raise its weight."
+            )
+            yield Finding("warning", "room", message)
     present = [facts for facts in host.pools if facts.name in weights and facts.can_weigh]
     # One pair of pools stands for all that lie in the same two cgroups.
     apart = {

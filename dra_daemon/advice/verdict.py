@@ -18,6 +18,7 @@ from dra_daemon.units import format_size
 
 if TYPE_CHECKING:
     from dra_daemon.advice.review import Review
+    from dra_daemon.advice.room import PoolBounds
 
 _MOST_UNITS_SHOWN = 12
 
@@ -79,8 +80,14 @@ def _pool_table(review: "Review") -> Iterator[str]:
     def span(bounds: tuple[int, int] | None, show: Callable[[int], str]) -> str:
         return " to ".join(dict.fromkeys(map(show, bounds))) if bounds else "not managed"
 
+    def cpus(pool: "PoolBounds") -> str:
+        if pool.exclusive or pool.cpus is None:
+            return span(pool.cpus, str)
+        least, most = pool.cpus
+        return f"shares up to {most}" + f", with {least} kept clear" * bool(least)
+
     rows = [("POOL", "WEIGHT", "CPUS", "MEMORY")] + [
-        (pool.name, f"{pool.weight:g}", span(pool.cpus, str), span(pool.memory_bytes, format_size))
+        (pool.name, f"{pool.weight:g}", cpus(pool), span(pool.memory_bytes, format_size))
         for pool in review.room.pools
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -91,7 +98,9 @@ def _host_lines(review: "Review") -> Iterator[str]:
     room = review.room
     memory = f", {format_size(room.memory_bytes)}" if room.memory_bytes else ""
     yield f"Host: {room.cpus} CPUs{memory}, through the {review.backend} backend."
-    movable = f"{room.movable_cpus} CPUs, {room.cpus_per_unit} at a time"
+    parts = [f"{room.movable_cpus} CPUs"] * room.is_split
+    parts += [f"a fence across {room.fence_cpus} CPUs"] * bool(room.fence_cpus)
+    movable = f"{' and '.join(parts)}, {room.cpus_per_unit} at a time" if parts else "no CPUs"
     if room.movable_memory_bytes is not None:
         size, block = format_size(room.movable_memory_bytes), format_size(room.block_bytes)
         movable += f"; {size}, in blocks of {block}"

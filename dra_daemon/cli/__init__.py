@@ -20,6 +20,7 @@ _COMMANDS = {
     "resume": "dra_daemon.cli.overrides:resume",
     "run": "dra_daemon.cli.run:run",
     "status": "dra_daemon.cli.status:status",
+    "trial": "dra_daemon.cli.trial:trial",
     "unpin": "dra_daemon.cli.overrides:unpin",
 }
 

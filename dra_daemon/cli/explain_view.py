@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dra_daemon.cli.layout import event_lines, heading_line, paragraph, percent, sections, table
 from dra_daemon.service.fence_verdicts import fence_verdicts
 from dra_daemon.service.protocol import Explanation, Fence, FenceReport, MarketReport, Worth
-from dra_daemon.service.text import format_clock
+from dra_daemon.service.text import describe_objective, format_clock
 from dra_daemon.service.verdicts import amount, verdicts
 from dra_daemon.units import format_size
 
@@ -18,6 +18,8 @@ _BAR_WIDTH = 30
 def render(explanation: Explanation, pool: str | None, all_rules: bool) -> str:
     moment = format_clock(explanation.time_s, with_date=True)
     blocks = [paragraph("", f"At {moment}: {explanation.mode}, policy {explanation.policy}")]
+    for name, objective in explanation.objectives.items():
+        blocks.append(paragraph("", f"{name}: {describe_objective(objective)}."))
     if fences := explanation.fences:
         market = MarketReport("cpu", fences.unit_size, fences.pools)
         heading = heading_line(f"Shared CPUs, in units of {amount(market, 1)}")
@@ -68,7 +70,7 @@ def _fence_table(report: FenceReport) -> list[str]:
 
 
 def _values(*values: float | None) -> list[str]:
-    return ["" if value is None else f"{value:.2f}" for value in values]
+    return ["" if value is None else f"{value:z.2f}" for value in values]
 
 
 def _table(market: MarketReport) -> list[str]:
@@ -82,7 +84,7 @@ def _table(market: MarketReport) -> list[str]:
             worth.pool,
             size(worth.held),
             size(worth.busy, 1),
-            size(worth.waiting, 1) if is_cpu else f"{worth.waiting:.2f}",
+            size(worth.waiting, 1) if is_cpu else f"{worth.waiting:z.2f}",
             *_values(worth.gain, worth.loss),
             percent(worth.learned),
         ]
@@ -103,7 +105,7 @@ def _top_rules(market: MarketReport) -> list[str]:
 def _rules(worth: Worth, all_rules: bool) -> list[str]:
     fired = [rule for rule in worth.rules[:_MOST_RULES] if rule.strength >= _WEAKEST_RULE]
     rows = [
-        (percent(rule.strength), f"{rule.output:.2f}", rule.condition)
+        (percent(rule.strength), f"{rule.output:z.2f}", rule.condition)
         for rule in (worth.rules if all_rules else fired)
     ]
     return table((">Strength", ">Output", f"Rules for {worth.pool}"), rows)
@@ -113,6 +115,8 @@ def _curve(market: MarketReport, worth: Worth) -> list[str]:
     """The units around what the pool has, which are the ones in play."""
     held, heading = worth.held, ">Growing to"
     if isinstance(worth, Fence):
+        if worth.tier < 0:
+            return []
         # Its curve counts the units that it has to itself.
         lighter = [
             one.held for one in market.pools if isinstance(one, Fence) and one.tier > worth.tier
@@ -125,7 +129,7 @@ def _curve(market: MarketReport, worth: Worth) -> list[str]:
         (
             amount(market, unit),
             "held" if unit <= held else " ",
-            f"{value:.2f}",
+            f"{value:z.2f}",
             "#" * round(_BAR_WIDTH * max(value, 0) / tallest) or " ",
         )
         for unit, value in enumerate(shown, first + 1)

@@ -21,6 +21,7 @@ def render(report: StatusReport, map_width: int | None = None) -> str:
         _warnings(report),
         _cpu_table(report),
         _sharing_table(report),
+        _objective_table(report),
         _memory_table(report),
         core_map(report, map_width) if map_width else [],
         [heading_line("Last moves"), *moves] if moves else ["No moves yet."],
@@ -60,7 +61,8 @@ def _warnings(report: StatusReport) -> list[str]:
         errors.append(f"policy {report.policy} has failed; the reactive rule stands in")
     if report.service.reload_error:
         errors.append(f"the last reload was refused: {report.service.reload_error}")
-    notes = [f"{pool.name}: {note}" for pool in report.pools for note in pool.notes]
+    notes = [*filter(None, [report.service.trial])]
+    notes += [f"{pool.name}: {note}" for pool in report.pools for note in pool.notes]
     return [
         line
         for label, colour, texts in (
@@ -124,6 +126,24 @@ def _kernel_weight(weight: int | None) -> str:
 
 def _weight_differs(state: str, cpus: CpuReport) -> bool:
     return state != "live" and cpus.kernel_weight not in (None, cpus.live_kernel_weight)
+
+
+def _objective_table(report: StatusReport) -> list[str]:
+    rows = [
+        (
+            pool.name,
+            f"p{100 * goal.quantile:g} under {1000 * goal.under_s:g} ms",
+            "" if goal.latency_s is None else f"{1000 * goal.latency_s:,.1f} ms",
+            percent(goal.met_s / goal.judged_s if goal.judged_s else None),
+            f"{pool.weight * goal.urgency:,.2f}",
+            "missed, but not for want of CPUs or memory"
+            if goal.state == "missed elsewhere"
+            else goal.state,
+        )
+        for pool in report.pools
+        if (goal := pool.objective)
+    ]
+    return table(("Pool", "Objective", ">Latency", ">Met", ">Effective weight", "Now"), rows)
 
 
 def _memory_table(report: StatusReport) -> list[str]:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from dra_daemon.config.decode import decode
 from dra_daemon.config.document import Node, merge, parse, policy_files, read_file
 from dra_daemon.config.rules import check_rules
-from dra_daemon.config.schema import Config
+from dra_daemon.config.schema import WEIGHT_WITH_OBJECTIVE, Config
 from dra_daemon.config.shapes import shape_of
 from dra_daemon.config.targets import with_clean_cgroup
 from dra_daemon.errors import PolicyKeyError
@@ -35,6 +35,10 @@ def load(path: Path) -> PolicyFile:
         root = merge(root, parse(data, file))
     config: Config = decode(root, shape_of(Config))
     pools = {name: with_clean_cgroup(pool) for name, pool in config.pools.items()}
+    for name, pool in pools.items():
+        keys = root.nearest(("pools", name)).value
+        if pool.latency and isinstance(keys, dict) and "weight" not in keys:
+            pools[name] = replace(pool, weight=WEIGHT_WITH_OBJECTIVE)
     digest = sha256(b"\0".join(contents)).hexdigest()
     policy_file = PolicyFile(replace(config, pools=pools), tuple(files), digest, root)
     with locating(policy_file):

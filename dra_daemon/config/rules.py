@@ -62,6 +62,9 @@ def _check_limits(name: str, pool: Pool) -> None:
             ("pools", name, "cpus"),
             "with CPUs off and no `memory`, nothing is managed. Add `memory`, or remove the pool.",
         )
+    if (pool.backlog or pool.latency) and "*" in (pool.unit or ""):
+        problem = "one source cannot speak for all that the pattern matches. List this unit apart."
+        raise PolicyKeyError(("pools", name, "backlog" if pool.backlog else "latency"), problem)
     for index, rule in enumerate(pool.schedule):
         for resource, unset in (("cpus", ScheduledCpus()), ("memory", ScheduledMemory())):
             if getattr(rule, resource) != unset and getattr(pool, resource) is None:

@@ -28,6 +28,8 @@ from dra_daemon.units import MIB
 OTHER = "other"
 """The pool of everything that the policy does not list."""
 MAX_POOLS = 1024
+WEIGHT_WITH_OBJECTIVE = 10.0
+"""The default for a pool with `latency`, as only a heavier pool can have a fence to shield it."""
 LOOPBACK = "127.0.0.1"
 
 
@@ -92,11 +94,11 @@ def _can_fetch(url: str) -> bool:
     return reachable and address.scheme in ("http", "https") and " " not in url
 
 
-class Backlog(Section, frozen=True):
-    """Where an application publishes its queue length: a file or a URL."""
+class Source(Section, frozen=True):
+    """Where an application publishes a figure: a file or a URL."""
 
-    file: Annotated[Path | None, _doc("A file that holds the queue length.")] = None
-    url: Annotated[str | None, _doc("An HTTP address that serves the queue length.")] = None
+    file: Annotated[Path | None, _doc("A file that holds the figure.")] = None
+    url: Annotated[str | None, _doc("An HTTP address that serves the figure.")] = None
     metric: Annotated[str | None, _doc("The Prometheus metric to read there.")] = None
     max_age: Annotated[Seconds, Meta(gt=0), _doc("Older readings are ignored.")] = Seconds(10)
 
@@ -108,6 +110,17 @@ class Backlog(Section, frozen=True):
                 "not a plain HTTP address. Write http://HOST:PORT/PATH, with no user or space."
             )
             raise PolicyKeyError(("url",), problem)
+
+
+class Backlog(Source, frozen=True):
+    """An application's queue length."""
+
+
+class Latency(Source, frozen=True, kw_only=True):
+    """An objective: this quantile of the requests takes less than `under`."""
+
+    under: Annotated[Seconds, Meta(gt=0), _doc("The latency to stay below, such as 50ms.")]
+    quantile: Annotated[float, Meta(gt=0, lt=1), _doc("The share of requests that must.")] = 0.99
 
 
 class History(Section, frozen=True):
@@ -165,7 +178,9 @@ class Rule(Section, frozen=True):
 
 
 class Pool(Section, frozen=True):
-    unit: Annotated[_Name | None, _doc("A systemd slice, service or scope.")] = None
+    unit: Annotated[_Name | None, _doc("A systemd slice, service or scope. `*` matches many.")] = (
+        None
+    )
     cgroup: Annotated[str | None, _doc("A cgroup's path below the mount point.")] = None
     pset: Annotated[_Name | None, _doc("A Solaris processor set.")] = None
     zone: Annotated[_Name | None, _doc("The Solaris zone whose memory is capped.")] = None
@@ -184,6 +199,7 @@ class Pool(Section, frozen=True):
     transfer_cost: Annotated[PoolTransferCost, _doc("This pool's own costs.")] = PoolTransferCost()
     min_hold: Annotated[Seconds, _doc("How long it keeps what it has gained.")] = Seconds(0)
     backlog: Annotated[Backlog | None, _doc("The application's own queue length.")] = None
+    latency: Annotated[Latency | None, _doc("An objective, which adjusts the weight.")] = None
     schedule: Annotated[
         tuple[Rule, ...], Meta(max_length=32), _doc("Weights and limits by weekday and time.")
     ] = ()

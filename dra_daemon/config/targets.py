@@ -10,6 +10,7 @@ from dra_daemon.config.wording import closest, quoted
 from dra_daemon.errors import PolicyKeyError
 
 TARGET_KEYS = ("unit", "cgroup", "pset")
+NEVER_POOLS = ("-.slice", "init.scope", "dra.service")
 _TARGET_OF_BACKEND = {
     "systemd": "unit",
     "cgroup2": "cgroup",
@@ -98,7 +99,7 @@ def _ancestry(key: str, target: str) -> list[str]:
 def _unit_ancestry(unit: str) -> list[str]:
     if unit.startswith("/"):
         raise ValueError(f"{quoted(unit)} is a path. Write a unit's name, or use `cgroup`.")
-    if not re.fullmatch(r"[A-Za-z0-9:_.\\@-]+", unit):
+    if not re.fullmatch(r"[A-Za-z0-9:_.\\@*-]+", unit):
         raise ValueError(
             f"{quoted(unit)} is not a unit name. Copy one from `systemctl list-units`."
         )
@@ -108,11 +109,11 @@ def _unit_ancestry(unit: str) -> list[str]:
         base = stem.strip(".") or kind
         fix = f"'{base}.{meant}'" if meant else f"'{base}.slice' or '{base}.service'"
         raise ValueError(f"{quoted(unit)} is not a slice, service or scope. Did you mean {fix}?")
-    if unit in ("-.slice", "init.scope", "dra.service"):
+    if unit in NEVER_POOLS:
         raise ValueError(f"{unit} holds systemd or dra itself. Name a unit of your workload.")
     if stem.endswith("@"):
         raise ValueError(f"{unit} is a template. Name an instance, or the slice that holds them.")
-    if kind != "slice":
+    if kind != "slice" or "*" in unit:
         return [unit]
     if "" in (parts := stem.split("-")):
         raise ValueError(f"{unit} is not a slice name. A dash may only join parent and child.")

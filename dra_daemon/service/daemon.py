@@ -1,6 +1,5 @@
 """The loop with everything around it. Only `stop` and `reload_soon` may leave its thread."""
 
-import math
 import os
 import time
 import traceback
@@ -12,6 +11,7 @@ from msgspec.structs import astuple, replace
 
 from dra_daemon import __version__
 from dra_daemon.backends.interface import Backend
+from dra_daemon.backends.linux.files import Roots
 from dra_daemon.backends.registry import backend_name
 from dra_daemon.config.load import PolicyFile, load, locating
 from dra_daemon.config.schema import Config
@@ -20,21 +20,24 @@ from dra_daemon.control.loop import Loop
 from dra_daemon.errors import DraError, PolicyKeyError
 from dra_daemon.events import Event
 from dra_daemon.service import protocol
-from dra_daemon.service.backlog import Backlogs
 from dra_daemon.service.claim import Claim
 from dra_daemon.service.control_socket import Asker, ControlSocket
 from dra_daemon.service.desk import Desk
 from dra_daemon.service.exporter import Exporter
 from dra_daemon.service.instance import Note, is_upgrading, write_note
 from dra_daemon.service.logs import Log
+from dra_daemon.service.matches import Matches
 from dra_daemon.service.notify import Notifier, Watchdog
 from dra_daemon.service.observer import Observer
 from dra_daemon.service.orders import Orders, amend, pool_notes
+from dra_daemon.service.published import Published
 from dra_daemon.service.recovery import RESTORED, restore_recorded
 from dra_daemon.service.reports import status_report
+from dra_daemon.service.steering import Steering
 from dra_daemon.service.store import Store
 from dra_daemon.service.text import counted, listed
 from dra_daemon.service.threads import Saver
+from dra_daemon.service.trial.wording import conclusion
 
 SAVE_MODELS_EVERY_S = 300.0
 _SAVE_AT_EXIT_S = 10.0
@@ -56,31 +59,44 @@ class Daemon:
         self._launch, self._file, self._backend, self._log = launch, policy_file, backend, log
         self._started_s = time.monotonic()
         self._models_due_s = backend.now_s() + SAVE_MODELS_EVERY_S
-        self._pin_ends_s = -math.inf
         self._reload_error: str | None = None
         self._running = False
         self._opened = ExitStack()
         self._notifier = Notifier()
         self._saver = Saver(log)
         self._store = Store(launch.folders.state_dir, self._saver, log)
-        self._orders = self._store.load_orders()
-        self._backlogs = Backlogs(log)
+        matches = Matches(Roots().mount if launch.backend == "systemd" else None)
+        self._steering = Steering(
+            policy_file.config, launch.dry_run_flag, matches, self._store, log
+        )
+        self._published = Published(log)
         self._exporter = Exporter(self._saver, log)
+
+    @property
+    def _orders(self) -> Orders:
+        return self._steering.orders
 
     def start(self) -> None:
         folders, opened = self._launch.folders, self._opened
         self._leave_note()
-        opened.callback(self._backlogs.close)
+        opened.callback(self._published.close)
         with locating(self._file):
             self._loop = loop = Loop(
                 self._backend,
-                self._effective(self._file.config, self._orders),
+                self._steering.first_config(self._backend.now_s()),
                 observers=[self._after_look],
                 models=self._store.load_models(),
                 overrides=self._orders.overrides,
-                backlog=self._backlogs,
+                backlog=self._published.backlogs,
             )
-        self._observer = Observer(loop, self._log, self._notifier, self._saver, folders.state_dir)
+        self._observer = Observer(
+            loop,
+            self._log,
+            self._notifier,
+            self._saver,
+            folders.state_dir,
+            self._published.objectives,
+        )
         self._desk = Desk(self, loop.call_soon, self._observer.is_current, self._store, self._saver)
         opened.callback(self._desk.close)
         self._watchdog = Watchdog(self._notifier, loop.call_soon)
@@ -119,11 +135,12 @@ class Daemon:
             self._leave_note(stopping=True)
         with suppress(OSError):
             self._opened.close()
-        keep_cpus = crashed or upgrading or self._file.config.on_exit == "hold"
+        keep_cpus = crashed or upgrading or self._holds_on_exit()
         let_go = self._let_go(keep_cpus)
         if self._orders.restored and not (crashed or upgrading):
-            self._orders = replace(self._orders, restored=False)
+            self._steering.orders = replace(self._orders, restored=False)
             self._store.save_orders(self._orders)
+        self._steering.trials.cancel("dra stopped")
         if self._running:
             self._save()
             self._observer.flush()
@@ -139,6 +156,7 @@ class Daemon:
         return let_go
 
     def status(self) -> protocol.StatusReport:
+        trials = self._steering.trials
         service = protocol.ServiceReport(
             __version__,
             os.getpid(),
@@ -151,12 +169,13 @@ class Daemon:
             self._observer.looks,
             self._log.counts(),
             dict(self._observer.move_counts),
+            conclusion(trials.latest) if trials.running and trials.latest else None,
         )
         notes = pool_notes(self._orders, self._wall_time_s())
         moves = tuple(self._observer.recent_moves)
         troubles = tuple(self._saver.failing.copy().values())
         return status_report(
-            self._loop, self._observer.tally, self._backlogs, notes, troubles, moves, service
+            self._loop, self._observer.tally, self._published, notes, troubles, moves, service
         )
 
     def explain(self) -> protocol.Explanation:
@@ -170,7 +189,7 @@ class Daemon:
             policy_file = load(self._launch.config_path)
             with locating(policy_file):
                 self._refuse_what_needs_a_restart(policy_file.config)
-                self._loop.reload(self._effective(policy_file.config, self._orders))
+                self._steering.reload(self._loop, policy_file.config, self._backend.now_s())
         except Exception as error:  # Whatever the fault, the loop has changed nothing.
             cause = str(error) if isinstance(error, DraError | OSError) else repr(error)
             self._reload_error = cause
@@ -188,18 +207,18 @@ class Daemon:
 
     def override(self, request: protocol.Override, asker: Asker) -> str:
         old = self._orders
-        known = {*self._file.config.pools, *(pool.name for pool in self._loop.host.pools)}
+        known = {*self._loop.config.pools, *(pool.name for pool in self._loop.host.pools)}
         if request.pool not in {None, *known, *old.overrides.paused, *old.overrides.pins}:
             pools = ", ".join(sorted(known))
             raise DraError(f"there is no pool {request.pool!r}; the pools are {pools}")
         orders, event = amend(old, request, self._wall_time_s())
         if orders == old:
             return "nothing to change"
-        self._obey(orders)
+        self._steering.obey(self._loop, orders, event.message)
         return self._done(event, asker)
 
     def restore(self, asker: Asker) -> str:
-        self._obey(replace(self._orders, restored=True))
+        self._steering.obey(self._loop, replace(self._orders, restored=True), "dra restore was run")
         if self._launch.has_undo_record:
             self._backend.restore()
         elif state_dir := self._launch.folders.state_dir:
@@ -207,13 +226,27 @@ class Daemon:
         message = f"{RESTORED}; dra stays in dry-run until `dra resume`"
         return self._done(Event("restored", message), asker)
 
-    def _obey(self, orders: Orders) -> None:
-        if orders.restored != self._orders.restored:
-            self._loop.switch_to(self._effective(self._file.config, orders))
-        if orders.overrides != self._orders.overrides:
-            self._loop.override(orders.overrides)
-        self._orders, self._pin_ends_s = orders, -math.inf
-        self._store.save_orders(orders)
+    def show_trial(self) -> protocol.TrialReport:
+        if latest := self._steering.trials.latest:
+            return latest
+        raise DraError("there has been no trial; start one with `dra trial --for 2h`")
+
+    def start_trial(self, request: protocol.StartTrial, asker: Asker) -> str:
+        if self._orders.restored:
+            raise DraError("dra is on hold since `dra restore`; run `dra resume` first")
+        if self._launch.dry_run_flag or self._lacks_folders():
+            raise DraError("this daemon may change nothing; run it as root, without --dry-run")
+        trials = self._steering.trials
+        event = trials.start(request, self._loop, self._backend.now_s(), self._wall_time_s())
+        outcome = self._done(event, asker)
+        self._steering.apply(self._loop)
+        return outcome
+
+    def cancel_trial(self, asker: Asker) -> str:
+        if not self._steering.trials.cancel(f"asked by {asker.name}"):
+            raise DraError("no trial is running")
+        self._steering.apply(self._loop)
+        return "cancelled"
 
     def _done(self, event: Event, asker: Asker) -> str:
         message = f"{event.message} (asked by {asker.name})"
@@ -235,8 +268,7 @@ class Daemon:
             if time.monotonic() >= self._exporter.due_s:
                 self._exporter.publish(self.status)
             self._desk.answer_waiting()
-            if look.sample.wall_time_s >= self._pin_ends_s:
-                self._expire_pins(look.sample.wall_time_s)
+            self._steering.follow(self._loop, self._published.objectives.latencies_s)
         except Exception as error:
             # Managing the host matters more than reporting on it.
             message = f"reporting failed, but dra carries on: {error!r}"
@@ -248,30 +280,16 @@ class Daemon:
         if "overrides" in self._saver.failing:
             self._store.save_orders(self._orders)
 
-    def _expire_pins(self, now_s: float) -> None:
-        old = self._orders.overrides
-        new = old.in_force(now_s)
-        for pool in old.pins.keys() - new.pins.keys():
-            self._log(Event("pin_expired", f"{pool}'s pin has run out", {"pool": pool}))
-        if new != old:
-            self._obey(replace(self._orders, overrides=new))
-        self._pin_ends_s = min(
-            (pin.until_s or math.inf for pin in new.pins.values()), default=math.inf
-        )
-
-    def _effective(self, config: Config, orders: Orders) -> Config:
-        return replace(
-            config, dry_run=config.dry_run or self._launch.dry_run_flag or orders.restored
-        )
+    def _lacks_folders(self) -> bool:
+        return self._launch.backend != "simulated" and None in astuple(self._launch.folders)
 
     def _refuse_what_needs_a_restart(self, new: Config) -> None:
         old, launch = self._file.config, self._launch
-        folderless = launch.backend != "simulated" and None in astuple(launch.folders)
         for key, changed in (
             ("backend", backend_name(new) != launch.backend),
             ("state_dir", new.state_dir != old.state_dir),
             ("runtime_dir", new.runtime_dir != old.runtime_dir),
-            ("dry_run", folderless and not (new.dry_run or launch.dry_run_flag)),
+            ("dry_run", self._lacks_folders() and not (new.dry_run or launch.dry_run_flag)),
         ):
             if changed:
                 raise PolicyKeyError((key,), "changing this needs `systemctl restart dra`")
@@ -281,7 +299,7 @@ class Daemon:
         for subject in ("history", "metrics"):  # They may now be off, or go elsewhere.
             self._saver.failing.pop(subject, None)
         self._watchdog.expect_looks_every(config.interval)
-        self._backlogs.configure(config)
+        self._published.configure(config)
         self._exporter.configure(config.metrics)
 
     def _announce(self) -> None:
@@ -309,10 +327,14 @@ class Daemon:
             return False
         return True
 
+    def _holds_on_exit(self) -> bool:
+        """Under a policy in dry-run, any setting is a trial's, and must not outlast it."""
+        return self._file.config.on_exit == "hold" and not self._file.config.dry_run
+
     def _leave_note(self, stopping: bool = False) -> None:
         folders = self._launch.folders
         if folders.runtime_dir and folders.state_dir:
-            hold = self._file.config.on_exit == "hold"
+            hold = self._holds_on_exit()
             write_note(folders.runtime_dir, Note(str(folders.state_dir), hold, stopping))
 
     def _wall_time_s(self) -> float:

@@ -79,6 +79,7 @@ def _fences(status: Status, look: Look, values: _Values) -> FenceReport | None:
             continue
         figures = values.get(("cpu", pool.name), {}) | _place(pool, row, market, proposal)
         figures |= _figures(proposal, row, "gain", "loss", "harm", "relief")
+        figures |= _within(int(market.usable[row]), figures)
         weight, tier = float(look.seen.weights[row]), int(market.tiers[row])
         idle = bool((proposal or market).idle[row])
         pools.append(Fence(**figures, weight=weight, tier=tier, idle=idle))
@@ -98,6 +99,12 @@ def _place(pool: PoolStatus, row: int, market: Market, proposal: Proposal | None
         "transfer_cost": float(market.transfer_cost[row]),
         "change": int(proposal.counts[row] - market.held[row]) if proposal else 0,
     }
+
+
+def _within(usable: int, figures: dict[str, Any]) -> dict[str, int]:
+    """A tier's fence may stand beyond what `cpus.max` or a pin lets one of its pools use."""
+    clipped = {key: min(figures[key], usable) for key in ("held", "minimum", "maximum")}
+    return clipped | {"change": min(figures["held"] + figures["change"], usable) - clipped["held"]}
 
 
 def _figures(proposal: Proposal | None, row: int, *names: str) -> dict[str, Any]:

@@ -14,18 +14,20 @@ def fence_verdicts(mode: str, report: FenceReport, pool: str | None) -> Iterator
         return
     own_tier = next((fence.tier for fence in report.pools if fence.pool == pool), 0)
     tiers = sorted({fence.tier for fence in report.pools if fence.tier > 0})
-    if not tiers:
+    unranked = [fence for fence in report.pools if fence.tier < 0]
+    held = [f"No move for {one.pool}: it {why}." for one in unranked if (why := frozen(one))]
+    yield from held
+    if not (tiers or held):
         yield "There is no fence: no pool that shares CPUs is lighter than another."
-    elif own_tier < 0:
+    elif own_tier < 0 and not held:
         yield f"No fence holds {pool} back, or shields it."
-        return
     for tier in tiers:
-        if tier >= own_tier:
+        if tier >= own_tier >= 0:
             behind = [fence for fence in report.pools if fence.tier == tier]
             shielded = [fence for fence in report.pools if 0 <= fence.tier < tier]
             yield _verdict(report, behind, shielded)
-    if report.note:
-        yield report.note
+    if report.note and any(fence.change for fence in report.pools):
+        yield f"In all, {report.note}."
 
 
 def _verdict(report: FenceReport, behind: list[Fence], shielded: list[Fence]) -> str:
@@ -38,22 +40,23 @@ def _verdict(report: FenceReport, behind: list[Fence], shielded: list[Fence]) ->
         outcome += f" {listed(obstacles)}."
     if first.minimum == first.maximum:
         return outcome if obstacles else f"{outcome} The limits allow nothing else."
-    if first.gain is None:
-        return f"{outcome} The policy has put no value on moving it."
+    if first.harm is None:
+        return f"{outcome} No move was weighed at the last look."
 
     them, others = listed([fence.pool for fence in behind]), _weighed(shielded)
-    gain, loss = (sum(getattr(one, side) or 0 for one in behind) for side in ("gain", "loss"))
-    harm, relief = first.harm or 0, first.relief or 0
+    gain, harm, loss, relief = (
+        value or 0 for value in (first.gain, first.harm, first.loss, first.relief)
+    )
     terms = []
     if after >= held:
         terms.append(
-            f"One unit more is worth {gain:.2f} to {them} and costs {others} {harm:.2f}."
+            f"One unit more is worth {gain:z.2f} to {them} and costs {others} {harm:z.2f}."
             if held < first.maximum
             else "It may open no further."
         )
     if after <= held:
         terms.append(
-            f"One unit less costs {them} {loss:.2f} and is worth {relief:.2f} to {others}."
+            f"One unit less costs {them} {loss:z.2f} and is worth {relief:z.2f} to {others}."
             if held > first.minimum
             else "It may close no further."
         )

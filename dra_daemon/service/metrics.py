@@ -19,7 +19,13 @@ from dra_daemon.units import parse_cpu_list
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _MAX_REQUEST_BYTES = 8192
-_ALERTED_EVENTS = ("write_failed", "policy_failed", "save_failed", "backlog_failed")
+_ALERTED_EVENTS = (
+    "write_failed",
+    "policy_failed",
+    "save_failed",
+    "backlog_failed",
+    "latency_failed",
+)
 """Shown from zero, or `increase()` would miss the first one."""
 
 _PER_POOL: dict[str, tuple[str, Callable[[PoolReport], Any]]] = {
@@ -59,6 +65,26 @@ _PER_POOL: dict[str, tuple[str, Callable[[PoolReport], Any]]] = {
         lambda pool: pool.memory and pool.memory.stalled,
     ),
     "backlog": ("The application's own queue length.", lambda pool: pool.backlog),
+    "effective_weight": (
+        "The weight as its latency objective has raised or lowered it.",
+        lambda pool: pool.objective and pool.weight * pool.objective.urgency,
+    ),
+    "latency_seconds": (
+        "The objective's quantile, over ten seconds.",
+        lambda pool: pool.objective and pool.objective.latency_s,
+    ),
+    "latency_objective_seconds": (
+        "What that must stay under.",
+        lambda pool: pool.objective and pool.objective.under_s,
+    ),
+    "objective_judged_seconds_total": (
+        "Time in which the latency was known.",
+        lambda pool: pool.objective and pool.objective.judged_s,
+    ),
+    "objective_met_seconds_total": (
+        "Time in which it met the objective.",
+        lambda pool: pool.objective and pool.objective.met_s,
+    ),
     "learned_ratio": ("From 0, all prior, to 1, learned.", lambda pool: pool.learned),
 }
 

@@ -3,7 +3,10 @@
 import math
 import time
 from collections import Counter, deque
+from collections.abc import Iterable
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from dra_daemon.config.wording import printable
 from dra_daemon.control.look import Look
@@ -14,6 +17,7 @@ from dra_daemon.service.history.format import Setting
 from dra_daemon.service.history.recorder import Recorder
 from dra_daemon.service.logs import Log
 from dra_daemon.service.notify import Notifier
+from dra_daemon.service.objectives import Objectives
 from dra_daemon.service.protocol import Explanation, TimedEvent
 from dra_daemon.service.tally import Tally
 from dra_daemon.service.threads import Saver
@@ -28,8 +32,15 @@ class Observer:
     """For the loop's thread only."""
 
     def __init__(
-        self, loop: Loop, log: Log, notifier: Notifier, saver: Saver, state_dir: Path | None
+        self,
+        loop: Loop,
+        log: Log,
+        notifier: Notifier,
+        saver: Saver,
+        state_dir: Path | None,
+        objectives: Objectives,
     ) -> None:
+        self._objectives = objectives
         self._loop, self._log, self._notifier = loop, log, notifier
         self._recorder = Recorder(state_dir, saver, self.explanation) if state_dir else None
         self._recording: Recorder | None = None
@@ -48,14 +59,12 @@ class Observer:
         self.looks += 1
         if not self.is_current():
             self._describe(look)
-        for event in look.events:
-            unlimited = event.name in _MOVE_EVENTS and self._loop.config.log_moves == "all"
-            if self._log(event, limited=not unlimited) or event.level == "info":
-                self.remember(event, look.sample.wall_time_s)
+        self._tell(look.events, look)
         if self.tally.add(look) or (not self.tally.elapsed_s and self.tally.close_second()):
+            self._tell(self._objectives.follow(self._loop, self.tally), look)
             self._log.sum_up()
             if self._recording:
-                self._recording.add_row(look, self.tally)
+                self._recording.add_row(look, self.tally, self._objectives.reports())
             if self._line_stale and self._notifier.enabled:
                 self._send_status_line(look)
 
@@ -82,13 +91,20 @@ class Observer:
         assert self._loop.last
         moves = {id(timed): timed for timed in self._last_moves.values()}.values()
         in_order = tuple(sorted(moves, key=lambda timed: timed.time_s))
-        return explanations.explanation(self._loop, self._loop.last, in_order, with_curves)
+        found = explanations.explanation(self._loop, self._loop.last, in_order, with_curves)
+        return replace(found, objectives=self._objectives.reports())
 
     def flush(self) -> None:
         if self._recording and self._loop.last:
             if self.is_current():
                 self._recording.add_final_explanation()
             self._recording.flush()
+
+    def _tell(self, events: Iterable[Event], look: Look) -> None:
+        for event in events:
+            unlimited = event.name in _MOVE_EVENTS and self._loop.config.log_moves == "all"
+            if self._log(event, limited=not unlimited) or event.level == "info":
+                self.remember(event, look.sample.wall_time_s)
 
     def _describe(self, look: Look) -> None:
         loop = self._loop

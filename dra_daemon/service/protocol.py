@@ -1,6 +1,6 @@
 """What passes over the control socket: one JSON line each way. Commands import it: no numpy."""
 
-from typing import Annotated, Any, ClassVar, Generic, SupportsIndex, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, SupportsIndex, TypeAlias, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -10,9 +10,14 @@ SOCKET_NAME = "control.sock"
 OWNER_SOCKET_NAME = "owner.sock"
 """The same service for the daemon's own user only, so that no other can fill its queue."""
 MAX_REQUEST_BYTES = 4096
+SHORTEST_TRIAL_S, LONGEST_TRIAL_S = 120, 7 * 86400
 
 Answer = TypeVar("Answer")
 Quantity: TypeAlias = Annotated[int, Meta(ge=1, le=2**62)]
+Against: TypeAlias = Literal["off", "weights"]
+ObjectiveState: TypeAlias = Literal["met", "missed", "missed elsewhere", "no requests", "no source"]
+"""`missed elsewhere` is for another cause than waiting for CPUs or memory."""
+Outcome: TypeAlias = Literal["helps", "hurts", "no difference"]
 
 
 def plain_number(value: Any) -> int | float:
@@ -67,8 +72,23 @@ class Unpin(_Request, frozen=True):
     pool: str | None = None
 
 
+class StartTrial(_Request, frozen=True):
+    duration_s: Annotated[float, Meta(ge=SHORTEST_TRIAL_S, le=LONGEST_TRIAL_S)]
+    against: Against = "off"
+
+
+class CancelTrial(_Request, frozen=True):
+    pass
+
+
+class ShowTrial(_Request, frozen=True):
+    changes = False
+
+
 Override: TypeAlias = Pause | Resume | Pin | Unpin
-Request: TypeAlias = Status | Explain | Flush | Reload | Restore | Override
+Request: TypeAlias = (
+    Status | Explain | Flush | Reload | Restore | Override | StartTrial | CancelTrial | ShowTrial
+)
 
 
 class Reply(Struct, Generic[Answer], frozen=True):
@@ -111,6 +131,18 @@ class MemoryReport(Struct, frozen=True):
     stalled: bool
 
 
+class ObjectiveReport(Struct, frozen=True):
+    quantile: float
+    under_s: float
+    state: ObjectiveState
+    latency_s: float | None
+    urgency: float
+    """What the pool's weight is multiplied by."""
+    judged_s: float
+    met_s: float
+    """For how long the last ten seconds had requests, and for how long they met it."""
+
+
 class PoolReport(Struct, frozen=True):
     name: str
     state: str
@@ -126,6 +158,7 @@ class PoolReport(Struct, frozen=True):
     backlog: float | None
     learned: float | None
     notes: tuple[str, ...]
+    objective: ObjectiveReport | None = None
 
 
 class Core(Struct, frozen=True):
@@ -146,6 +179,8 @@ class ServiceReport(Struct, frozen=True):
     looks: int
     event_counts: dict[str, int]
     move_counts: dict[str, int]
+    trial: str | None = None
+    """What the running trial is doing."""
 
 
 class StatusReport(Struct, frozen=True):
@@ -201,7 +236,10 @@ class MarketReport(Struct, frozen=True):
 
 
 class Fence(Worth, frozen=True, kw_only=True):
-    """A pool that shares CPUs. It holds the units that its fence lets it run on."""
+    """A pool that shares CPUs. It holds the units that its fence lets it run on.
+
+    Pools of one tier have one fence, so each shows the tier's whole gain and loss.
+    """
 
     weight: float
     tier: int
@@ -228,8 +266,41 @@ class Explanation(Struct, frozen=True):
     markets: tuple[MarketReport, ...]
     moves: tuple[TimedEvent, ...] = ()
     fences: FenceReport | None = None
+    objectives: dict[str, ObjectiveReport] = {}
 
     def pool_names(self) -> list[str]:
         traders = [worth for market in self.markets for worth in market.pools]
         sharers = self.fences.pools if self.fences else ()
         return list(dict.fromkeys(worth.pool for worth in (*sharers, *traders)))
+
+
+class Contrast(Struct, frozen=True):
+    on: float
+    off: float
+    low: float
+    high: float
+    """The 95% confidence interval of `on - off`."""
+
+
+class PoolContrast(Struct, frozen=True):
+    """None where too few pairs of blocks have the figure."""
+
+    name: str
+    waiting: Contrast | None
+    busy: Contrast | None
+    latency_s: Contrast | None
+
+
+class TrialReport(Struct, frozen=True):
+    state: Literal["running", "finished", "cancelled"]
+    against: Against
+    started_s: float
+    block_s: float
+    pairs: int
+    measured_pairs: int
+    outcome: Outcome | None
+    cost: Contrast | None
+    """The sum of weight times waiting tasks."""
+    pools: tuple[PoolContrast, ...]
+    cause: str = ""
+    """Why it was cancelled."""

@@ -5,7 +5,6 @@ from collections.abc import Container, Iterator, Mapping
 from dra_daemon.backends.interface import IDLE, Host
 from dra_daemon.control.look import Look, PoolStatus, Status
 from dra_daemon.control.loop import Loop
-from dra_daemon.service.backlog import Backlogs
 from dra_daemon.service.protocol import (
     Core,
     CpuReport,
@@ -15,6 +14,7 @@ from dra_daemon.service.protocol import (
     StatusReport,
     TimedEvent,
 )
+from dra_daemon.service.published import Published
 from dra_daemon.service.tally import Tally
 from dra_daemon.units import format_cpu_list
 
@@ -24,7 +24,7 @@ _POOLS_IN_SUMMARY = 8
 def status_report(
     loop: Loop,
     tally: Tally,
-    backlogs: Backlogs,
+    published: Published,
     notes: Mapping[str, str],
     troubles: tuple[str, ...],
     moves: tuple[TimedEvent, ...],
@@ -40,7 +40,7 @@ def status_report(
         status.fallback,
         len(host.cpus),
         host.memory_bytes,
-        tuple(_pool_reports(loop, status, look, tally, backlogs, notes)),
+        tuple(_pool_reports(loop, status, look, tally, published, notes)),
         tuple(name for name in loop.config.pools if name not in look.pools),
         moves,
         (*host.lacks, *troubles),
@@ -54,10 +54,10 @@ def _pool_reports(
     status: Status,
     look: Look,
     tally: Tally,
-    backlogs: Backlogs,
+    published: Published,
     notes: Mapping[str, str],
 ) -> Iterator[PoolReport]:
-    queues = backlogs()
+    queues, objectives = published.backlogs(), published.objectives.reports()
     learned: dict[str, float] = {}
     futile: dict[str, list[str]] = {}
     for valuation in loop.explain():
@@ -67,7 +67,7 @@ def _pool_reports(
     busy, waiting, busy_s, waiting_s = (row.tolist() for row in (*tally.means, *tally.totals_s()))
     clear, spare_bytes = _clear_cpus(loop.config.pools, status, look), _spare_bytes(loop, status)
     for row, pool in enumerate(status.pools):
-        own_notes = pool.note, notes.get(pool.name), backlogs.problems.get(pool.name)
+        own_notes = pool.note, notes.get(pool.name), *published.problems(pool.name)
         yield PoolReport(
             pool.name,
             pool.state,
@@ -82,6 +82,7 @@ def _pool_reports(
             queues.get(pool.name),
             learned.get(pool.name),
             (*filter(None, own_notes), *futile.get(pool.name, ())),
+            objectives.get(pool.name),
         )
 
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from dra_daemon.backends.registry import backend_name, open_backend
 from dra_daemon.backends.undo import recorded_backend
 from dra_daemon.config.load import load, locating
+from dra_daemon.config.patterns import expanded
 from dra_daemon.control.limits import check_limits
 from dra_daemon.errors import DraError
 from dra_daemon.events import Event
@@ -34,7 +35,9 @@ def run(config_path: Path, dry_run: bool, duration_s: float | None) -> int:
         with locating(policy_file):
             name = backend_name(config)
             with closing(open_backend(name, NO_STATE_DIR)) as inspector:
-                check_limits(config, inspector.inspect(config))
+                # However many units match a pattern just now, dra must be able to start.
+                listed = expanded(config, {}) if name == "systemd" else config
+                check_limits(listed, inspector.inspect(listed))
         folders = claim(config, name == "simulated", held, log)
         undo_dir = None if dry_run or name == "simulated" else folders.state_dir
         if undo_dir and recorded_backend(undo_dir) not in (None, name):

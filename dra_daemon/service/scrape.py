@@ -17,22 +17,26 @@ _PIECE_BYTES = 1 << 16
 
 
 def sum_series(page: bytes, selector: str) -> float:
-    """The sum of the series that match `selector`: a name, optionally with `{label="value"}`."""
+    if not (found := series(page, selector)):
+        raise ValueError(f"the page has no {selector}")
+    return float(sum(sample.value for sample in found))
+
+
+def series(page: bytes, selector: str, suffix: str = "") -> list[Sample]:
+    """Those that match `selector`: a name, optionally with `{label="value"}`."""
     (wanted,) = _samples(f"{selector} 0", "`metric` is not a name with optional labels")
+    name = wanted.name + suffix
     # Parsing is slow and holds the interpreter's lock, so parse only the lines that matter.
-    pattern = b"\n(" + re.escape(wanted.name.encode()) + rb"[ \t{][^\r\n]{1,4096})(?![^\r\n])"
+    pattern = b"\n(" + re.escape(name.encode()) + rb"[ \t{][^\r\n]{1,4096})(?![^\r\n])"
     lines = [match[1] for match in islice(re.finditer(pattern, b"\n" + page), MAX_SERIES + 1)]
     if len(lines) > MAX_SERIES:
-        raise ValueError(f"{wanted.name} has more than {MAX_SERIES} series")
+        raise ValueError(f"{name} has more than {MAX_SERIES} series")
     text = b"\n".join(lines).decode(errors="replace")
-    values = [
-        sample.value
+    return [
+        sample
         for sample in _samples(text, "the page is not in Prometheus's text format")
         if wanted.labels.items() <= sample.labels.items()
     ]
-    if not values:
-        raise ValueError(f"the page has no {selector}")
-    return float(sum(values))
 
 
 def _samples(text: str, complaint: str) -> Iterator[Sample]:

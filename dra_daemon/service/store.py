@@ -1,4 +1,4 @@
-"""What the daemon keeps across restarts: models and the operators' orders."""
+"""What the daemon keeps across restarts: models, the operators' orders and the latest trial."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,9 +7,12 @@ from typing import Any, TypeAlias
 
 from dra_daemon.events import Event
 from dra_daemon.service.orders import ORDERS_FILE, Orders
+from dra_daemon.service.protocol import TrialReport
 from dra_daemon.service.stored import StoredFile
 from dra_daemon.service.threads import Saver
 from dra_daemon.storage import remove_drafts
+
+TRIAL_FILE = "trial.json"
 
 Models: TypeAlias = dict[str, dict[str, dict[str, Any]]]
 """By policy, then pool."""
@@ -24,6 +27,7 @@ class Store:
         self._saver = saver
         self._models = state_dir and StoredFile(state_dir / "models.json", Models, log)
         self._orders = state_dir and StoredFile(state_dir / ORDERS_FILE, Orders, log)
+        self._trial = state_dir and StoredFile(state_dir / TRIAL_FILE, TrialReport, log)
         if state_dir:
             with suppress(OSError):
                 remove_drafts(state_dir)
@@ -33,6 +37,13 @@ class Store:
 
     def load_orders(self) -> Orders:
         return (self._orders and self._orders.load()) or Orders()
+
+    def load_trial(self) -> TrialReport | None:
+        return self._trial.load() if self._trial else None
+
+    def save_trial(self, report: TrialReport) -> None:
+        if file := self._trial:
+            self._saver.save("trial", lambda: file.save(report))
 
     def save_models(self, models: Models) -> None:
         if (file := self._models) and models:

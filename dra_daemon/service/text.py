@@ -3,6 +3,8 @@
 import time
 from collections.abc import Sequence
 
+from dra_daemon.service.protocol import ObjectiveReport
+
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
@@ -33,3 +35,13 @@ def format_clock(wall_time_s: float, *, with_date: bool = False) -> str:
     return time.strftime(
         "%Y-%m-%d %H:%M:%S" if with_date else "%H:%M:%S", time.localtime(wall_time_s)
     )
+
+
+def describe_objective(report: ObjectiveReport) -> str:
+    goal = f"p{100 * report.quantile:g} under {1000 * report.under_s:g} ms"
+    if report.latency_s is None:
+        return f"{goal} cannot be judged: {report.state}"
+    outcome = f"{goal} is {report.state.split()[0]}, at {1000 * report.latency_s:,.1f} ms"
+    if report.state == "missed elsewhere":
+        return f"{outcome}; CPUs and memory are not the cause, so nothing is taken from other pools"
+    return f"{outcome}; its weight counts {report.urgency:.3g} times"

@@ -59,8 +59,11 @@ def test_a_healthy_host_has_room_and_no_findings(read, tree):
     assert [pool.cpus for pool in reviewed.room.pools] == [(2, 6), (1, 2), (1, 5)]
 
 
-def test_a_small_host_is_pointed_to_cpu_weight(read, tree):
-    assert "cpu.weight" in messages(review(read(POLICY), tree, cores=4))
+def test_a_small_host_is_advised_to_share_and_then_has_a_fence_to_move(read, tree):
+    assert "without `exclusive`" in messages(review(read(POLICY), tree, cores=4))
+    reviewed = review(read(SHARED.replace("10", "10, cpus: {min: 1}")), tree, cores=4)
+    assert (reviewed.findings, reviewed.room.fence_cpus) == ((), 2)
+    assert [pool.cpus for pool in reviewed.room.pools[:2]] == [(1, 4), (0, 3)]
 
 
 def test_no_advice_on_room_while_every_pool_is_absent(read, tree):
@@ -135,7 +138,7 @@ def test_equal_weights_leave_nothing_to_move_unless_some_hour_differs(read, tree
     advised = equal + "  other: {weight: 0.5}"
     nightly = equal.replace("db.service", "db.service, schedule: [{from: 22:00, weight: 2}]")
     for policy in (SHARED, advised, nightly):
-        assert review(read(policy), tree).findings == ()
+        assert review(read(policy), tree, cores=2).findings == ()
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from dra_daemon.config.schema import Backlog, Config, Pool
-from dra_daemon.service.backlog import MAX_SOURCE_BYTES, Backlogs, read_queue_length
+from dra_daemon.service.backlog import Backlogs, read_queue_length
+from dra_daemon.service.sources import MAX_SOURCE_BYTES
 from dra_daemon.storage import write_atomically
 from support.daemon import POOLS, eventually
 

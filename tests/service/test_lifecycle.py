@@ -142,6 +142,22 @@ def test_reload_applies_a_good_policy_and_keeps_the_old_one_otherwise(site):
     assert not daemon.events("reporting_failed")
 
 
+def test_a_reload_that_fails_while_attaching_changes_nothing(site):
+    daemon = site.start()
+    before = site.status()["service"]
+    site.write(pools={"web": {"weight": 3}}, metrics={"textfile": "dra.prom"})
+    (site.folder / "fail-attach").touch()
+    daemon.process.send_signal(signal.SIGHUP)
+    assert "told to fail once" in daemon.await_event("reload_failed")["message"]
+    eventually(lambda: site.status()["service"]["looks"] > before["looks"] + 20)
+    status = site.status()
+    assert [pool["weight"] for pool in status["pools"]] == [8, 1]
+    assert status["service"]["config_digest"] == before["config_digest"]
+    assert not (site.folder / "dra.prom").exists()
+    site.dra("reload")
+    assert site.pool("web")["weight"] == 3
+
+
 def test_each_lack_of_the_host_is_logged_once(site):
     (site.folder / "lacks-psi").touch()
     daemon = site.start()

@@ -9,7 +9,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from dra_daemon.service.metrics import render
-from dra_daemon.service.protocol import MemoryReport, StatusReport
+from dra_daemon.service.protocol import MemoryReport, ObjectiveReport, StatusReport
 from support.daemon import eventually
 
 ROOT = Path(__file__).parents[2]
@@ -61,9 +61,10 @@ def test_alerts_dashboard_and_docs_name_only_metrics_that_exist(site):
     report = msgspec.convert(site.status(), StatusReport)
     name = 'a"} 1\nforged{b="\\'
     cpus = msgspec.structs.replace(report.pools[0].cpus, clear=1, kernel_weight=100)
+    objective = ObjectiveReport(0.99, 0.05, "met", 0.02, 1, 10, 9)
     memory = MemoryReport(2, 2, 1, 3, 1, 1, 0.0, False)
     pool = msgspec.structs.replace(
-        report.pools[0], name=name, cpus=cpus, memory=memory, backlog=1.0
+        report.pools[0], name=name, cpus=cpus, objective=objective, memory=memory, backlog=1.0
     )
     page = render(msgspec.structs.replace(report, pools=(pool,))).decode()
     assert value(page, "dra_pool_backlog", pool=name) == 1

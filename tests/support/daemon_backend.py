@@ -1,6 +1,7 @@
 """A simulated host that keeps an undo record, as real backends do, for `backend: recorded`.
 
-It takes orders from files beside its state folder: `crash`, `hang`, `fail-restore`, `lacks-*`.
+It takes orders from files beside its state folder: `crash`, `hang`, `fail-attach`,
+`fail-restore`, `lacks-*`.
 """
 
 import time
@@ -19,6 +20,9 @@ class RecordedBackend(SimulatedBackend):
         self._orders = state_dir.parent
 
     def attach(self, config):
+        if (order := self._orders / "fail-attach").exists():
+            order.unlink()
+            raise RuntimeError("told to fail once")
         self._live = not config.dry_run
         if self._live:
             self._undo.remember(Original("web", resource, {}) for resource in ("cpu", "memory"))

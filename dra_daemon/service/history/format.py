@@ -17,7 +17,7 @@ from dra_daemon.service.protocol import Explanation, TimedEvent, plain_number
 FOLDER = "history"
 HEADER = b"dra history 2\n"
 _READABLE_HEADERS = (b"dra history 1\n", HEADER)
-"""Format 1 has neither the last column, nor fences, nor `Setting.shared`."""
+"""Format 1 has neither the last three columns, nor fences, nor `Setting.shared`."""
 COLUMNS = (
     "cpu_busy",
     "cpu_waiting",
@@ -31,6 +31,8 @@ COLUMNS = (
     "memory_working_set_bytes",
     "memory_waiting",
     "kernel_weight",
+    "latency_s",
+    "latency_objective_s",
 )
 VALUE_TYPE = "<f4"
 TIME_TYPE = "<f8"

@@ -61,6 +61,9 @@ class Recording(Struct, frozen=True):
     memory_waiting: Table
     kernel_weight: Table
     """What dra meant the pool to have, with 0 for the idle class."""
+    latency_s: Table
+    """The objective's quantile over the ten seconds before. `weight` is the effective one."""
+    latency_objective_s: Table
 
 
 def read_history(

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,7 +22,13 @@ from dra_daemon.service.history.format import (
     Setting,
     encode_frame,
 )
-from dra_daemon.service.protocol import Explanation, FenceReport, MarketReport, TimedEvent
+from dra_daemon.service.protocol import (
+    Explanation,
+    FenceReport,
+    MarketReport,
+    ObjectiveReport,
+    TimedEvent,
+)
 from dra_daemon.service.tally import Tally
 from dra_daemon.service.threads import Saver
 
@@ -66,7 +72,7 @@ class Recorder:
     def add_event(self, event: TimedEvent) -> None:
         self._events.append(event)
 
-    def add_row(self, look: Look, tally: Tally) -> None:
+    def add_row(self, look: Look, tally: Tally, objectives: Mapping[str, ObjectiveReport]) -> None:
         sample, memory = look.sample, tally.memory
         cpus, limits, weights = self._meant.columns(look.allocation)
         live_cpus, live_limits, _ = self._live.columns(sample.holdings)
@@ -74,7 +80,12 @@ class Recorder:
         use = (self._unknown,) * 3
         if memory:
             use = memory.used_bytes, memory.working_set_bytes, memory.waiting
-        self._rows.append((*row, limits, live_limits, *use, weights))
+        latencies = [self._unknown] * 2
+        if objectives:
+            own = [objectives.get(pool) for pool in look.pools]
+            pairs = [(one.latency_s, one.under_s) if one else (None, None) for one in own]
+            latencies = list(np.array(pairs, float).T)
+        self._rows.append((*row, limits, live_limits, *use, weights, *latencies))
         self._times.append((sample.wall_time_s, tally.elapsed_s))
         if abs(sample.wall_time_s - self._explained_s) >= CHUNK_S:
             self._add_explanation(abs(sample.wall_time_s - self._curves_s) >= CURVES_EVERY_S)

@@ -1,0 +1,1 @@
+"""`dra trial`: turn dra on and off in random order, and measure the difference."""
