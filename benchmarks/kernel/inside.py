@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
@@ -57,6 +58,14 @@ def watch(run, start_s):
         }
 
 
+def ask_dra(command):
+    """Starting another Python for it would take the emulator longer than a whole run."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect("/run/dra/control.sock")
+        connection.sendall(json.dumps({"command": command}).encode() + b"\n")
+        return json.loads(connection.makefile().readline())["answer"]
+
+
 def wait_for_end(service):
     while (state := call("systemctl", "show", "-P", "SubState", service).strip()) == "running":
         time.sleep(0.2)
@@ -81,14 +90,13 @@ def contend(run):
         Path(f"/run/{pool['name']}.start").unlink()
     result["seconds"] = [*watch(run, start_s)]
     if run["policy"]:
-        result["status"] = json.loads(call("dra", "status", "--json"))
-        result["explain"] = json.loads(call("dra", "explain", "--json"))
+        result["status"] = ask_dra("status")
     for pool in pools:
         wait_for_end(pool["name"])
     if run["policy"]:
         call("systemctl", "stop", "dra")
-        invocation = call("journalctl", "-u", "dra", "-o", "cat", f"--since=-{run['seconds'] + 9}s")
-        (folder / "journal").write_text(invocation)
+        journal = call("journalctl", "-u", "dra", "-o", "cat", f"--since=-{run['seconds'] + 9}s")
+        (folder / "journal").write_text(journal)
         shutil.move("/var/lib/dra", folder / "state")
     call("systemctl", "stop", *(pool["unit"] for pool in pools))
     shutil.rmtree("/run/systemd/system.control", ignore_errors=True)

@@ -6,18 +6,17 @@ from scenarios import ALL
 
 SCORED_S = (48, 60)
 """dra starts at 0, knowing nothing. The others learn nothing, and only need queues to form."""
-LEAD_IN_S = {"dra": SCORED_S[0], "dra-prior": 6}
+LEAD_IN_S = {"dra": SCORED_S[0], "dra-prior": 12}
 SEEDS = {"6.12": (1, 2, 3), "6.1": (1,)}
 EVERYONE = (*contenders.CONTROLS, *contenders.FENCES, *contenders.DRA)
 
 
-def boots(names, wanted=EVERYONE, seeds=SEEDS):
-    """The runs of one scenario, kernel and seed at a time."""
-    for kernel, numbers in seeds.items():
-        for seed in numbers:
-            for name in names:
-                chosen = contenders.applicable(ALL[name], wanted)
-                yield [run_of(name, contender, seed, kernel) for contender in chosen]
+def boots(names, wanted=EVERYONE):
+    """Each scenario's runs on one kernel share a boot, in which the emulator soon speeds up."""
+    for kernel, seeds in SEEDS.items():
+        for name in names:
+            chosen = contenders.applicable(ALL[name], wanted)
+            yield [run_of(name, contender, seed, kernel) for seed in seeds for contender in chosen]
 
 
 def run_of(name, contender, seed, kernel):

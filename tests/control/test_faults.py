@@ -8,16 +8,17 @@ import os
 import random
 import traceback
 from collections import Counter, deque
+from itertools import combinations, permutations
 
 import numpy as np
 import pytest
 
-from dra_daemon.backends.interface import SetCpus, SetMemoryLimit
+from dra_daemon.backends.interface import IDLE, SetCpus, SetMemoryLimit, SetWeight
 from dra_daemon.backends.undo import UndoRecord
 from dra_daemon.control.guard import fit
 from dra_daemon.control.loop import Loop
 from dra_daemon.policies.dra.traders import Traders
-from dra_daemon.policies.interface import Decision, Proposal
+from dra_daemon.policies.interface import Decision, FenceProposal, Proposal
 from dra_daemon.units import GIB, MIB, format_cpu_list
 from support.machine import STEP_S, Machine, MachineBackend, policy_file
 
@@ -54,13 +55,26 @@ def unreliable(rng):
             if rng.random() < 0.002:
                 return Decision(0.1, rng.choice(NONSENSE)(seen.cpu))
             if rng.random() < 0.3:
-                return Decision(0.1, shuffled(seen.cpu), seen.memory and shuffled(seen.memory))
+                memory, fences = (
+                    seen.memory and shuffled(seen.memory),
+                    seen.fences and moved(seen.fences),
+                )
+                return Decision(0.1, shuffled(seen.cpu), memory, fences=fences)
             return decision
 
     def shuffled(market):
         need = np.array([rng.uniform(0, market.held.sum()) for _ in market.held])
         total = market.held.sum()
         return Proposal(fit(market.minimum, market.minimum, market.maximum, total, need))
+
+    def moved(market):
+        reach = rng.randint(1, market.units)
+        counts = np.where(market.tiers == market.tiers.max(), reach, market.held)
+        counts = np.clip(counts, market.minimum, market.maximum)
+        for tier in range(1, market.tiers.max() + 1):
+            above = counts[(market.tiers >= 0) & (market.tiers < tier)].min(initial=market.units)
+            counts = np.where(market.tiers == tier, np.minimum(counts, above), counts)
+        return FenceProposal(counts, idle=market.can_idle & (rng.random() < 0.7))
 
     return Unreliable
 
@@ -73,26 +87,35 @@ def check_events(look):
 
 
 class StormyMachine(Machine):
-    def prepare(self, rng, state_dir):
+    def prepare(self, rng, state_dir, exclusive_share):
         self.rng, self.state_dir = rng, state_dir
+        listed = [name for name in self.groups if name != "other"]
+        self.exclusive = set(listed[: round(exclusive_share * len(listed))])
+        if exclusive_share == 1:
+            self.exclusive = set(self.groups)
+        self.weights = {"other": 1} | {name: rng.randint(1, 10) for name in listed}
         self.cpu_bounds, self.memory_bounds = {"other": (1, len(self.online))}, {}
         lines = []
-        for name in [name for name in self.groups if name != "other"]:
+        for name in listed:
             confined = frozenset(rng.sample(sorted(self.online), 3))
-            self.groups[name].cpus = rng.choice([self.online, confined])
+            self.groups[name].cpus = rng.choice(
+                [self.online, confined if name in self.exclusive else self.online]
+            )
             least, most = self.cpu_bounds[name] = rng.randint(1, 2), rng.randint(3, 12)
             floor, cap = self.memory_bounds[name] = (
                 rng.randint(0, 2) * GIB,
                 rng.randint(3, 16) * GIB,
             )
             lines.append(
-                f"  {name}: {{cgroup: /{name}, weight: {rng.randint(1, 10)}, "
+                f"  {name}: {{cgroup: /{name}, weight: {self.weights[name]}, "
+                f"exclusive: {name in self.exclusive}, "
                 f"cpus: {{min: {least}, max: {most}}}, memory: {{min: {floor}B, max: {cap}B}}}}"
             )
         self.config = policy_file(
             state_dir,
             f"max_writes_per_second: {WRITES_PER_SECOND}\nmemory_block: {BLOCK}B\npools:\n"
             + "\n".join(lines),
+            exclusive=exclusive_share == 1,
         )
         self.originals = self.settings()
         self.recent_writes = deque()
@@ -105,6 +128,15 @@ class StormyMachine(Machine):
     @property
     def stormy(self):
         return self.steps % (STORM_STEPS + CALM_STEPS) < STORM_STEPS
+
+    def is_kept_apart(self):
+        """No exclusive pool has a CPU in common with another pool."""
+        present = [name for name, group in self.groups.items() if group.present]
+        return all(
+            self.effective(one).isdisjoint(self.effective(another))
+            for one, another in combinations(present, 2)
+            if not self.exclusive.isdisjoint((one, another))
+        )
 
     def strikes(self, fault, chance):
         struck = self.stormy and self.rng.random() < chance
@@ -147,7 +179,7 @@ class StormyMachine(Machine):
         for write in change.writes + change.shrinks:
             self.recent_writes.append(self.steps)
             group = self.groups[write.pool]
-            if isinstance(write, SetCpus) or not group.present:
+            if isinstance(write, SetCpus | SetWeight) or not group.present:
                 continue
             if group.limit is None:
                 assert write.limit_bytes >= group.used, "a first limit is below use"
@@ -180,25 +212,29 @@ class StormyMachine(Machine):
     def write_and_check(self, write):
         self.check_original_is_on_disk(write)
         group = self.groups[write.pool]
-        was_split, count, limit = self.is_split(), len(group.cpus), group.limit
+        was_split, count, limit = self.is_kept_apart(), len(group.cpus), group.limit
         super().write(write)
         if isinstance(write, SetCpus):
             assert write.cpus, "an empty set"
+            assert self.exclusive or write.pool != "other", "an unlisted unit is confined"
             if was_split and SetCpus not in self.outdated:
                 least, most = self.cpu_bounds[write.pool]
-                assert self.is_split(), "two pools share a CPU"
+                assert self.is_kept_apart(), "two pools share a CPU"
                 assert min(least, count) <= len(write.cpus) <= max(most, count)
+        elif isinstance(write, SetWeight):
+            assert write.pool not in {*self.exclusive, "other"}
+            assert write.weight in (IDLE, 100 * self.weights[write.pool])
         elif (
             limit is not None and write.limit_bytes > limit and SetMemoryLimit not in self.outdated
         ):
             self.check_raise_is_funded(write.pool, limit)
 
     def check_original_is_on_disk(self, write):
-        cpus, limit, _ = self.originals[write.pool]
-        is_cpus = isinstance(write, SetCpus)
+        cpus, limit, weight = self.originals[write.pool]
+        kinds = {SetCpus: ("cpu", format_cpu_list(cpus)), SetWeight: ("weight", str(weight or ""))}
+        kind, original = kinds.get(type(write), ("memory", str(limit or "")))
         stored = UndoRecord(self.state_dir, "machine", "this boot").originals
-        value = stored[write.pool, "cpu" if is_cpus else "memory"].values["value"]
-        assert value == (format_cpu_list(cpus) if is_cpus else str(limit or ""))
+        assert stored[write.pool, kind].values["value"] == original
 
     def check_raise_is_funded(self, receiver, old_limit):
         promised = sum(group.limit or 0 for group in self.groups.values() if group.present)
@@ -209,7 +245,12 @@ class StormyMachine(Machine):
 
     def check_recovery(self):
         self.met["recovery"] += 1
-        assert self.is_split()
+        assert self.is_kept_apart()
+        for heavy, light in permutations(self.groups.keys() - self.exclusive - {"other"}, 2):
+            if self.weights[heavy] > self.weights[light]:
+                clear = self.effective(heavy) - self.effective(light)
+                assert len(clear) >= self.cpu_bounds[heavy][0], "a minimum is not kept clear"
+                assert self.groups[heavy].weight != IDLE
         for name, count in self.counts().items():
             least, most = self.cpu_bounds[name]
             assert least <= count <= most
@@ -223,12 +264,15 @@ class StormyMachine(Machine):
 
 
 # The fixed seeds recreate a pool that is being shrunk, and make overlapping pools swap CPUs.
-@pytest.mark.parametrize("seed", sorted({*range(SEEDS), 30, 88, 351}))
-def test_promises_hold_through_storms_of_faults(seed, tmp_path):
+@pytest.mark.parametrize(
+    ("seed", "exclusive_share"),
+    [(seed, (1, 0, 0.4)[seed % 3]) for seed in range(SEEDS)] + [(30, 1), (88, 1), (351, 1)],
+)
+def test_promises_hold_through_storms_of_faults(seed, exclusive_share, tmp_path):
     rng = random.Random(seed)
     names = [*"abcde"[: rng.randint(2, 5)], *["other"] * (seed % 2)]
     machine = StormyMachine.unsplit(names, cpus=rng.randint(12, 20))
-    machine.prepare(rng, tmp_path)
+    machine.prepare(rng, tmp_path, exclusive_share)
 
     while machine.steps < STEPS_PER_SEED:
         backend = MachineBackend(tmp_path, machine)
@@ -240,7 +284,7 @@ def test_promises_hold_through_storms_of_faults(seed, tmp_path):
             survivor = MachineBackend(tmp_path, machine)
             survivor.restore(keep_cpus=not stopped_for_good)
             survivor.close()
-            assert not any(group.limit for group in machine.groups.values())
+            assert not any(group.limit or group.weight == IDLE for group in machine.groups.values())
             assert not stopped_for_good or machine.settings() == machine.originals
         else:
             backend.restore()

@@ -16,7 +16,8 @@ _CARRIED_OVER = 0.5
 
 
 class Outlook:
-    def __init__(self, pools: int) -> None:
+    def __init__(self, pools: int, learning: bool) -> None:
+        self._precedents = _PRECEDENTS if learning else 0
         self._demands = np.zeros((0, pools))
 
     def add(self, demand: Floats) -> None:
@@ -33,7 +34,7 @@ class Outlook:
         demands, now = self._demands, self._demands[-1]
         spells = sliding_window_view(demands @ telling, len(_RECENCY))
         unlike = (spells[:-1] - spells[-1]) ** 2 @ _RECENCY / _RECENCY.sum()
-        nearest = np.argsort(unlike)[:_PRECEDENTS]
+        nearest = np.argsort(unlike)[: self._precedents]
         then = nearest + len(_RECENCY) - 1
         followed = np.maximum(demands[then + 1] + _CARRIED_OVER * (now - demands[then]), 0.0)
         # The present counts as a precedent that is twice as far off as noise.

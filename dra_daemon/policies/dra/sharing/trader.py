@@ -45,7 +45,8 @@ class FenceTrader:
 
     def __init__(self, setup: Setup) -> None:
         self._setup, self.next_look_s = setup, setup.interval_s
-        self._values, self._outlook = Values(len(setup.pools)), Outlook(len(setup.pools))
+        self._values = Values(len(setup.pools))
+        self._outlook = Outlook(len(setup.pools), setup.learning)
         self._shortage = Shortage()
         self._lesson: tuple[State, Floats] | None = None
         self._surcharge = 0.0
