@@ -28,9 +28,10 @@ _SURCHARGE_RATE = 0.25
 """Per second. It settles in half a minute, and hardly follows a burst."""
 _MOST_CREDIT = 0.4
 """What they got beyond their half while the host was quiet pays for a burst of a few seconds."""
-_TRIAL_EVERY, _TRIAL_UNTIL, _TRIAL_RISK = 6, 0.85, 0.1
+_STANDING_PRICE = 2.0
+_TRIAL_EVERY, _TRIAL_UNTIL, _TRIAL_RISK = 6, 0.85, 0.2
 """A fence that has stood for so many looks is tried one unit away for one look, until its rules
-are this well learned, and only where that should cost under this share more."""
+are this well learned, and only where that should cost under this share of the harm in doubt."""
 
 
 class _Choices(Struct, frozen=True):
@@ -63,20 +64,22 @@ class FenceTrader:
         now = _state(market, layout)
         self._looks += 1
         self._outlook.add(now.demand)
+        prices = self._shortage.prices(market.busy, market.waiting)
+        # Only threads that always run show all the capacity that a fence leaves them.
+        revealing = ~layout.lightest | (prices < _STANDING_PRICE)
         if self._setup.learning and self._lesson:
-            self._values.learn(layout, *self._lesson, now.demand, seen.measured)
+            self._values.learn(layout, *self._lesson, now.demand, seen.measured & revealing)
         self._lesson = (now, market.waiting) if market.in_force and seen.measured.all() else None
         if market.in_force:
             self._follow_spare(market, layout, seen)
 
         choices = _choices(market, layout, self._looks)
-        prices = self._shortage.prices(market.busy, market.waiting)
         costs = self._costs(layout, choices, prices) * seen.weights
         totals = costs.sum(axis=1)
         best = int((totals * seen.elapsed_s / (1 - DISCOUNT) + _tolls(market, choices)).argmin())
-        note = f"the cost per second should go from {totals[0]:.2f} to {totals[best]:.2f}"
+        note = f"this should save {max(totals[0] - totals[best], 0):.2f} of weighted waiting"
         self._still_looks = 0 if best else self._still_looks + 1
-        if trial := self._trial(market, layout, choices, totals):
+        if revealing.all() and (trial := self._trial(market, layout, choices, totals)):
             best, note = trial, "a trial of one look, to learn what it changes"
         gain, harm = _margins(market, choices, costs, 1)
         loss, relief = _margins(market, choices, -costs, -1)
@@ -171,11 +174,11 @@ class FenceTrader:
         harmed = int((value.slope * ~layout.lightest).argmax())
         settled = self._values.rules.progress(value.strengths)[harmed] >= _TRIAL_UNTIL
         harm = value.slope[harmed] * market.weights[harmed]
-        if settled or min(harm, market.waiting[layout.lightest].sum()) < 1:
+        if settled or harm < 1:
             return 0
         steps = np.abs(choices.held - market.held)
         near = (steps.max(axis=1) == 1) & (choices.idle[:, 0] == choices.idle[0, 0])
-        near &= ~steps[:, ~layout.lightest].any(axis=1) & (totals < (1 + _TRIAL_RISK) * totals[0])
+        near &= ~steps[:, ~layout.lightest].any(axis=1) & (totals < totals[0] + _TRIAL_RISK * harm)
         options = np.flatnonzero(near)
         return int(options[self._looks % len(options)]) if len(options) else 0
 
