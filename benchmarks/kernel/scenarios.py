@@ -124,6 +124,9 @@ DEVELOPMENT = {
     ),
     "proxy": host(6, Pool("proxy", 40, 1.5, Bursts(1, 2.2, 12)), batch(8)),
     "search": host(16, Pool("search", 10, 20, Wave(3, 9, 12)), batch(20)),
+    "two-hogs": host(
+        8, Pool("web", 25, 4, Bursts(1.5, 3, 12)), Pool("etl", 3, threads=8), batch(8)
+    ),
     "renders": host(8, Pool("api", 8, 2, steady(2)), Pool("jobs", 1, 200, Bursts(1.5, 8))),
 }
 

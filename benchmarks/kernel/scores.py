@@ -61,12 +61,13 @@ class Record:
             for pool in scenario.pools
         }
         spare = scenario.cpus - sum(used[pool.name] for pool in scenario.pools if pool.demand)
-        waiting = {
-            pool.name: float(self.waits_s(pool, first_s, last_s).sum() / (last_s - first_s))
-            if pool.demand
-            else min(pool.threads, spare) - used[pool.name]
-            for pool in scenario.pools
-        }
+        waiting, left = {}, spare
+        for pool in sorted(scenario.pools, key=lambda pool: -pool.weight):
+            if pool.demand:
+                waiting[pool.name] = float(self.waits_s(pool, first_s, last_s).sum() / elapsed_s)
+            else:
+                waiting[pool.name] = min(pool.threads, left) - used[pool.name]
+                left -= min(pool.threads, left)
         heaviest = scenario.heaviest
         waits_s = self.waits_s(heaviest, first_s, last_s) if heaviest.demand else [np.nan]
         return Score(

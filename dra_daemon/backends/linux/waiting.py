@@ -130,7 +130,8 @@ def _by_pressure(total: float, stalls: Floats, spreads: Floats, weights: Floats)
     bounded = np.minimum(stalls, _MOST_STALL)
     tails: Floats = heads * bounded / (1 - bounded)
     if behind <= tails.sum():
-        return heads + np.multiply(tails, behind / float(tails.sum()))
+        tails *= behind / float(tails.sum())
+        return heads + tails
     yielding = tails / weights
     rest = (behind - tails.sum()) * yielding / max(yielding.sum(), _LEAST_WEIGHT)
     return heads + tails + np.minimum(rest, _DEEPEST_TAIL * tails)

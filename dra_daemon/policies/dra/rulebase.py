@@ -38,6 +38,11 @@ class Rulebase:
         self.outputs += gain * surprise[:, None]
         self.outputs.clip(-_LARGEST_OUTPUT, _LARGEST_OUTPUT, out=self.outputs)
 
+    def deviation(self, row: int, strengths: Floats) -> Floats:
+        """The standard deviation of one pool's output, for any number of states."""
+        deviation: Floats = np.sqrt(np.abs((strengths @ self._doubt[row] * strengths).sum(axis=-1)))
+        return deviation
+
     def progress(self, strengths: Floats) -> Floats:
         """How much of the first doubt is gone where these rules fire."""
         pairs = strengths[..., :, None] * strengths[..., None, :]

@@ -37,6 +37,8 @@ class Expectation(Struct, frozen=True):
     """The units that the pool could get."""
     crowding: Floats
     """Its tasks that wait although it has the capacity."""
+    displaced: Floats
+    """Its tasks that wait, in the idle class, because a heavier one has woken on their CPU."""
     load: Floats
     """The share of the host that all but the lightest pools use."""
     fill: Floats
@@ -77,4 +79,6 @@ def expect(layout: Layout, demand: Floats, held: Floats, idle: Floats) -> Expect
     firm = used.sum(axis=-1, keepdims=True) - light
     # The lightest pools' waiting is already part of their demand.
     queueing = np.where(layout.lightest, 0.0, wanted * (per_task @ members.T))
-    return Expectation(capacity, queueing, firm / units, light / np.maximum(units - firm, 1e-9))
+    load = firm / units
+    displaced = used * load * idle * layout.lightest
+    return Expectation(capacity, queueing, displaced, load, light / np.maximum(units - firm, 1e-9))

@@ -81,7 +81,7 @@ class Values:
         shortage = np.minimum(_EDGE_UNITS * np.logaddexp(0.0, excess), state.demand)
         lacking = 0.5 + 0.5 * np.tanh(excess / 2)
         slope = crowding + _CAPACITY_DOUBT * capacity * lacking * layout.lightest
-        return Value(crowding + shortage, shortage, slope, strengths)
+        return Value(crowding + np.maximum(shortage, prior.displaced), shortage, slope, strengths)
 
     def learn(
         self, layout: Layout, state: State, waited: Floats, next_demand: Floats, measured: Flags
