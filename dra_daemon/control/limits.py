@@ -36,6 +36,21 @@ class CpuBounds(Struct, frozen=True):
     commons_row: int | None
     """In the split, this row stands for all of `sharers`, and their own bounds there are 0."""
 
+    def reach(self) -> tuple[Counts, Counts]:
+        """Each pool's own minimum, and the most that the others' minimums let it have."""
+        least, spare = self.minimum.copy(), len(self.placer.units) - int(self.minimum.sum())
+        most = np.minimum(self.maximum, self.minimum + max(spare, 0))
+        if self.commons_row is not None:
+            commons = most[self.commons_row]
+            for tier in tiers_of(list(self.sharers)):
+                for pool in tier.pools:
+                    least[pool.row], most[pool.row] = (
+                        pool.kept_clear,
+                        max(min(pool.most, commons), 1),
+                    )
+                commons -= tier.kept_clear
+        return least, most
+
 
 class MemoryBounds(Struct, frozen=True):
     managed: Flags

@@ -1,11 +1,8 @@
 """The controller's state, as `dra status` and the metrics show it."""
 
-import numpy as np
-
 from dra_daemon.control.controller import Controller
 from dra_daemon.control.look import Mode, PoolStatus, Status
 from dra_daemon.control.roster import Roster
-from dra_daemon.control.sharing import tiers_of
 from dra_daemon.control.supervisor import Supervisor
 
 
@@ -13,14 +10,7 @@ def status_of(controller: Controller, policy: Supervisor) -> Status:
     mandate = controller.mandate
     cpu, memory = mandate.limits.cpu, mandate.limits.memory
     per_unit = cpu.placer.cpus_per_unit
-    least, spare = cpu.minimum.copy(), len(cpu.placer.units) - int(cpu.minimum.sum())
-    most = np.minimum(cpu.maximum, cpu.minimum + max(spare, 0))
-    if cpu.commons_row is not None:
-        commons = most[cpu.commons_row]
-        for tier in tiers_of(list(cpu.sharers)):
-            for pool in tier.pools:
-                least[pool.row], most[pool.row] = pool.kept_clear, max(min(pool.most, commons), 1)
-            commons -= tier.kept_clear
+    least, most = cpu.reach()
     pools = tuple(
         PoolStatus(
             facts.name,

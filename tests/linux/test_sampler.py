@@ -94,6 +94,18 @@ def test_a_hog_in_the_idle_class_does_not_lend_its_queue_to_a_service(tree, watc
     assert waiting == pytest.approx([0.16 * psi, 11 - 0.16 * psi], abs=0.02)
 
 
+def test_a_pool_that_gets_no_cpu_at_all_is_seen_to_wait(tree, watch):
+    for path in ("web", "batch"):
+        tree.add_cgroup(path)
+    sampler = watch("web", "batch")
+    for second in (1, 2):
+        tree.use_cpu("web", 8)
+        stall(tree, "web", "cpu.pressure", 0)
+        stall(tree, "batch", "cpu.pressure", second)
+        reading = sampler.measure(second)
+    assert (reading.busy[1], reading.waiting[1]) == (0, 1)
+
+
 def test_sleep_that_is_booked_as_run_delay_is_not_waiting(tree, watch):
     for path in ("web", "db"):
         tree.add_cgroup(path)

@@ -20,6 +20,7 @@ from dra_daemon.config.schema import OTHER
 
 _MOST_TRIGGERS = 64
 _SATURATED = 0.95
+_CROWDING_CPUS = 0.9
 
 
 class Target(Struct, frozen=True):
@@ -223,12 +224,12 @@ class Sampler:
             return np.nan if stalled_us is None else min(stalled_us * 1e-6 / elapsed_s, 1.0)
 
         stalls, rates = [0.0] * len(busy), busy.tolist()
+        # A pool that has not run is either asleep or starved, which takes a busy host.
+        may_starve = sum(rates) >= _CROWDING_CPUS
         for row in rows:
-            if not rates[row]:
-                continue
-            if row < len(self._pools):
+            if row < len(self._pools) and (rates[row] or may_starve):
                 stalls[row] = share(self._pools[row])
-            else:
+            elif rates[row]:
                 tops = zip(self._tops or (), others_us, strict=True)
                 stalls[row] = sum(share(top) * us for (top, _), us in tops if us) / sum(others_us)
         return np.array(stalls)

@@ -91,7 +91,8 @@ class Sharing:
         for rows, cpus in self._crowds:
             total = max(sum(map(per_cpu.__getitem__, cpus)) * scale, 0.0)
             waiting[rows] = _by_pressure(total, stalls[rows], spreads[rows], np.take(weights, rows))
-        return waiting
+        # Run delay is booked only when a task runs at last, but pressure shows it at once.
+        return np.maximum(waiting, stalls)
 
     def _per_cpu(self, per_pool: Floats) -> Floats:
         """For each seat, the sum over all pools on its CPU."""
