@@ -45,8 +45,9 @@ class CpuAllocation:
         if self._commons is None:
             return self.split.cpus
         cpus = [_NONE if row == self._commons else own for row, own in enumerate(self.split.cpus)]
+        self.fences.lists.share(self._commons_units())
         for row in self.fences.stances:
-            cpus[row] = self.fences.cpus(row, self._commons_units())
+            cpus[row] = self.fences.cpus(row)
         return tuple(cpus)
 
     @property
@@ -63,7 +64,7 @@ class CpuAllocation:
     def write_failed(self, write: SetCpus | SetWeight, now_s: float) -> None:
         row = self._roster.names.index(write.pool)
         if isinstance(write, SetWeight):
-            self.fences.write_failed(row, now_s)
+            self.fences.weights.write_failed(row, now_s)
         elif self._commons is not None and row in self._sharers:
             self.split.write_failed(self._commons, now_s)
         else:
@@ -82,7 +83,7 @@ class CpuAllocation:
     def writes(self, sample: Sample) -> tuple[SetCpus | SetWeight, ...]:
         """Weights go first: a fence does harm until its pool is in the idle class."""
         live, wanted = sample.holdings.cpus, self.cpus
-        weights = self.fences.weight_writes(sample) if self._sharers else ()
+        weights = self.fences.weight_writes(sample.holdings)
         if (live, wanted) == self._in_step:
             return tuple(weights)
         stale = [

@@ -6,16 +6,14 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dra_daemon.backends.interface import IDLE, Host, Sample, SetWeight
+from dra_daemon.backends.interface import Holdings, Host, Sample, SetWeight
 from dra_daemon.control import starvation
-from dra_daemon.control.fence_map import FenceMap
-from dra_daemon.control.guard import Backoff
+from dra_daemon.control.fence_map import SharedLists
+from dra_daemon.control.kernel_weights import KernelWeights
 from dra_daemon.control.limits import CpuBounds
 from dra_daemon.control.roster import Roster
-from dra_daemon.control.sharing import kernel_weights, least_reaches, tiers_of
+from dra_daemon.control.sharing import least_reaches, tiers_of
 from dra_daemon.policies.interface import FenceMarket, FenceProposal
-
-_LONGEST_BACKOFF_S = 8.0
 
 
 class Stance(Struct, frozen=True):
@@ -43,7 +41,7 @@ class Fences:
         earlier: Mapping[str, Stance],
         same_host: bool,
     ) -> None:
-        self._bounds, self._host, self._roster = bounds, host, roster
+        self._bounds, self._roster = bounds, roster
         self._earlier, self._same_host = earlier, same_host
         # Nobody is fenced in favour of a pool that someone else manages.
         self._pools = [pool for pool in bounds.sharers if not roster.hands_off[pool.row]]
@@ -51,49 +49,33 @@ class Fences:
         self._least = least_reaches(self._tiers)
         self._listed = {pool.row for pool in self._pools if pool.listed}
         self._lightest = min((pool.weight for pool in self._pools if pool.listed), default=0.0)
-        self._weights = {
-            row: weight
-            for row, weight in kernel_weights(host, self._pools).items()
-            if host.pools[row].can_weigh
-        }
+        self.weights = KernelWeights(host, roster, self._pools)
+        self.lists = SharedLists(bounds.placer, host, self._tiers)
         self._ranking = np.zeros(len(roster.names))
         self._ranking[[pool.row for pool in self._pools]] = [pool.weight for pool in self._pools]
         self._total_weight = sum(pool.weight for pool in self._pools)
-        everywhere = frozenset(cpu.id for cpu in host.cpus)
-        self._allowed = {
-            pool.row: host.pools[pool.row].allowed_cpus & everywhere or everywhere
-            for pool in self._pools
-        }
-        self._backoff = Backoff(_LONGEST_BACKOFF_S)
-        self._sent: dict[int, int] = {}
-        self._commons: frozenset[int] = frozenset()
-        self._map: FenceMap | None = None
-        self._lists: dict[tuple[int, int], frozenset[int]] = {}
         self.stances: dict[int, Stance] = {}
 
     @property
     def holds_a_pool_back(self) -> bool:
         return any(stance.closed or stance.idle for stance in self.stances.values())
 
-    def write_failed(self, row: int, now_s: float) -> None:
-        self._backoff.fail(row, now_s)
-        self._sent.pop(row, None)
-
     def follow(self, sample: Sample, commons: frozenset[int]) -> None:
         """Note how the pools have fared."""
-        self._use(commons)
-        self._backoff.release(sample.time_s)
-        cpus = len(commons) * self._bounds.placer.cpus_per_unit
+        self.lists.share(commons)
+        self.weights.backoff.release(sample.time_s)
         busy, waiting = sample.cpu_busy.tolist(), sample.cpu_waiting.tolist()
         for pool in self._pools if commons else ():
             row, live = pool.row, sample.holdings.cpus[pool.row]
             if row not in self.stances:
                 self.stances[row] = self._adopted(row, sample)
             stance = self.stances[row]
-            if not stance.narrowed and live != self._allowed[row] and not sample.writing:
-                # The administrator has changed a list that is not dra's.
-                self._allowed[row], self._map, self._lists = live, None, {}
-            share = min(cpus * pool.weight / self._total_weight, len(self._allowed[row]))
+            if not (stance.narrowed or sample.writing):
+                self.lists.allow(
+                    row, live
+                )  # The administrator may change a list that is not dra's.
+            units = min(len(commons) * pool.weight / self._total_weight, self.lists.usable(row))
+            share = units * self._bounds.placer.cpus_per_unit
             debt_s = starvation.debt_after(
                 stance.debt_s, share, busy[row], waiting[row], sample.elapsed_s
             )
@@ -104,9 +86,9 @@ class Fences:
 
     def market(self, sample: Sample) -> FenceMarket | None:
         """As the policy should see it: already within the bounds."""
-        if not self.stances or not self._commons:
+        if not self.stances or not self.lists.commons:
             return None
-        units, rows = len(self._commons), len(self._roster.names)
+        units, rows = len(self.lists.commons), len(self._roster.names)
         held, minimum, maximum, usable = np.zeros((4, rows), np.int64)
         tiers = np.full(rows, -1)
         can_idle = np.zeros(rows, np.bool_)
@@ -125,9 +107,9 @@ class Fences:
             maximum[movable] = reach if holding else room
             tiers[movable] = rank
             if rank and tier.pools[0].weight <= self._lightest and not open_up:
-                can_idle[movable] = all(map(self._may_idle, movable))
+                can_idle[movable] = all(map(self.weights.may_idle, movable))
             for pool in tier.pools:
-                usable[pool.row] = self._fence_map().usable(pool.row)
+                usable[pool.row] = self.lists.usable(pool.row)
                 if pool.row not in movable:
                     own = max(units - self.stances[pool.row].closed, 1)
                     held[pool.row] = minimum[pool.row] = maximum[pool.row] = own
@@ -171,54 +153,37 @@ class Fences:
                 closed = market.units - max(reach, int(market.minimum[row]))
                 self._amend(row, closed=closed)
 
-    def cpus(self, row: int, commons: frozenset[int]) -> frozenset[int]:
+    def cpus(self, row: int) -> frozenset[int]:
         """Where a pool may run."""
-        self._use(commons)
-        closed = self.stances[row].closed
-        if (row, closed) not in self._lists:
-            placer = self._bounds.placer
-            units = self._fence_map().units(row, len(commons) - closed)
-            cpus = placer.cpus_in(row, units)
-            # A task that is pinned to CPUs fails to start without one of them.
-            cpus |= self._host.pools[row].pinned_cpus & placer.cpus_in(row, commons)
-            self._lists[row, closed] = cpus & self._allowed[row] or cpus
-        return self._lists[row, closed]
+        return self.lists.cpus(row, self.stances[row].closed)
 
     def needs_list(self, row: int, wanted: frozenset[int], live: frozenset[int]) -> bool:
         """A pool's list is written only to narrow it, and once to undo that."""
         if row not in self.stances or self._roster.rehearsed[row] or self._roster.paused[row]:
             return False
-        if wanted != self._allowed[row]:
+        if wanted != self.lists.allowed[row]:
             self._amend(row, narrowed=True)
         elif live == wanted:
             self._amend(row, narrowed=False)
         return self.stances[row].narrowed and live != wanted
 
     def weight(self, row: int) -> int | None:
-        if row not in self._weights or row not in self.stances:
-            return None
-        return IDLE if self.stances[row].idle else self._weights[row]
+        return self.weights.meant(row, self.stances[row].idle) if row in self.stances else None
 
-    def weight_writes(self, sample: Sample) -> list[SetWeight]:
-        writes = []
-        for row in self._weights:
-            wanted, live = self.weight(row), self._live_weight(sample, row)
-            # A pause changes nothing, except that nobody may be left in the idle class unwatched.
-            left_alone = self._roster.rehearsed[row] or (self._roster.paused[row] and live != IDLE)
-            if wanted not in (None, live) and not left_alone and row not in self._backoff.resting:
-                assert wanted is not None
-                writes.append(SetWeight(self._roster.names[row], wanted))
-                self._sent[row] = wanted
-        return writes
+    def weight_writes(self, holdings: Holdings) -> list[SetWeight]:
+        writes = (self.weights.write(row, one.idle, holdings) for row, one in self.stances.items())
+        return [write for write in writes if write]
 
     def _adopted(self, row: int, sample: Sample) -> Stance:
         """As the controller before meant it; failing that, as an earlier daemon left it."""
         name, live = self._roster.names[row], sample.holdings.cpus[row]
         stance = self._earlier.get(name)
         # Facts that have just been read hold the administrator's list, so any other is dra's.
-        narrowed = stance.narrowed if stance and self._same_host else live != self._allowed[row]
+        narrowed = (
+            stance.narrowed if stance and self._same_host else live != self.lists.allowed[row]
+        )
         if stance is None or self._roster.paused[row]:
-            lost = self._fence_map().usable(row) - len(self._bounds.placer.units_in(live))
+            lost = self.lists.usable(row) - len(self._bounds.placer.units_in(live))
             stance = Stance(closed=max(lost, 0))
         closed = stance.closed if row in self._listed else 0
         return replace(stance, closed=closed, narrowed=narrowed and not self._roster.rehearsed[row])
@@ -229,42 +194,11 @@ class Fences:
     def _rows_from(self, rank: int) -> list[int]:
         return [pool.row for tier in self._tiers[rank:] for pool in tier.pools]
 
-    def _may_idle(self, row: int) -> bool:
-        working = row in self._weights and row not in self._backoff.resting
-        return working and self._host.pools[row].can_idle
-
-    def _live_weight(self, sample: Sample, row: int) -> int | None:
-        """`other` has no one cgroup to read a weight from."""
-        live = sample.holdings.weight(row)
-        return self._sent.get(row) if live is None else live
-
     def _is_in_force(self, sample: Sample, held: list[int], idle: list[bool]) -> bool:
         return not sample.writing and all(
-            stance.closed == len(self._commons) - held[row]
+            stance.closed == len(self.lists.commons) - held[row]
             and stance.idle == idle[row]
-            and sample.holdings.cpus[row] == self.cpus(row, self._commons)
-            and self.weight(row) in (None, self._live_weight(sample, row))
+            and sample.holdings.cpus[row] == self.cpus(row)
+            and self.weights.is_set(row, stance.idle, sample.holdings)
             for row, stance in self.stances.items()
         )
-
-    def _use(self, commons: frozenset[int]) -> None:
-        if commons != self._commons:
-            self._commons, self._map, self._lists = commons, None, {}
-
-    def _fence_map(self) -> FenceMap:
-        if self._map is None:
-            placer = self._bounds.placer
-            homes = {
-                row: placer.homes[row] & placer.units_in(allowed) or placer.homes[row]
-                for row, allowed in self._allowed.items()
-            }
-            pinned = (
-                self._host.pools[pool.row].pinned_cpus
-                for t in self._tiers[1:]
-                for pool in t.pools
-                if pool.listed
-            )
-            last = placer.units_in(frozenset[int]().union(*pinned))
-            spread = sorted(placer.spread(self._commons), key=last.__contains__)
-            self._map = FenceMap(spread, self._tiers, homes)
-        return self._map

@@ -1,11 +1,8 @@
-"""The pools that share CPUs: their ranks, their bounds and their kernel weights."""
+"""The pools that share CPUs: their ranks and their bounds."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 
 from msgspec import Struct
-
-from dra_daemon.backends.interface import DEFAULT_WEIGHT, MOST_WEIGHT, Ancestor, Host
 
 
 class Sharer(Struct, frozen=True):
@@ -48,31 +45,3 @@ def least_reaches(tiers: list[Tier]) -> list[int]:
     for tier in reversed(tiers):
         reaches.append(tier.kept_clear + reaches[-1] if reaches else tier.least)
     return reaches[::-1]
-
-
-def kernel_weights(host: Host, pools: list[Sharer]) -> dict[int, int]:
-    """By row: 100 × weight, unless siblings need another scale to keep their ratios.
-
-    A cgroup that holds pools keeps its own weight, so that must stand for all of theirs.
-    """
-    inside: dict[tuple[Ancestor, ...], float] = defaultdict(float)
-    siblings = defaultdict(list)
-    for pool in pools:
-        ancestors = host.pools[pool.row].ancestors
-        if pool.listed:
-            siblings[ancestors].append(pool)
-        for depth in range(len(ancestors)):
-            inside[ancestors[: depth + 1]] += pool.weight
-    weights: dict[int, int] = {}
-    for parent, children in siblings.items():
-        scale = min(_scale(parent, inside), MOST_WEIGHT / max(pool.weight for pool in children))
-        weights |= {pool.row: max(round(scale * pool.weight), 1) for pool in children}
-    return weights
-
-
-def _scale(parent: tuple[Ancestor, ...], inside: Mapping[tuple[Ancestor, ...], float]) -> float:
-    holders = [path for path in inside if path[:-1] == parent]
-    if not holders:
-        return DEFAULT_WEIGHT
-    heaviest = max(holders, key=inside.__getitem__)
-    return heaviest[-1].weight / inside[heaviest]

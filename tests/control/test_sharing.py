@@ -102,6 +102,16 @@ def test_no_pool_starves_beside_saturated_heavier_ones(share, machine, interval)
     assert (windows.min(axis=0) >= 0.5 * 12 * np.array([20, 8, 1]) / 29).all()
 
 
+def test_one_thread_does_not_starve_where_its_share_is_many_cpus(start):
+    machine = CrowdedMachine.unsplit(["web", "batch", "other"], cpus=64)
+    load(machine, web=200, batch=1)
+    daemon = start(
+        machine, "pools: {web: {unit: a.slice, weight: 2}, batch: {unit: b.slice}}", exclusive=False
+    )
+    received = [(daemon.run(1), machine.served(["web", "batch"])[1])[1] for _ in range(40)]
+    assert np.lib.stride_tricks.sliding_window_view(received, 10).mean(axis=1).min() >= 0.5
+
+
 def test_five_pools_run_on_two_cpus(start):
     machine = Machine.unsplit("abcde", cpus=2)
     for group in machine.groups.values():
