@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import replace
 
 from dra_daemon.config.wording import printable
@@ -64,7 +65,7 @@ class Observer:
             self._tell(self._objectives.follow(self._loop, self.tally), look)
             self._log.sum_up()
             if self._recording:
-                self._recording.add_row(look, self.tally, self._objectives.reports())
+                self._record_row(self._recording, look)
             if self._line_stale and self._notifier.enabled:
                 self._send_status_line(look)
 
@@ -105,6 +106,12 @@ class Observer:
             unlimited = event.name in _MOVE_EVENTS and self._loop.config.log_moves == "all"
             if self._log(event, limited=not unlimited) or event.level == "info":
                 self.remember(event, look.sample.wall_time_s)
+
+    def _record_row(self, recorder: Recorder, look: Look) -> None:
+        weights, objectives = look.seen.weights, self._objectives.reports()
+        if objectives:  # Costs are by the policy's weights, not by those that objectives moved.
+            weights = np.array([pool.weight for pool in self._loop.status().pools])
+        recorder.add_row(look, self.tally, weights, objectives)
 
     def _describe(self, look: Look) -> None:
         loop = self._loop

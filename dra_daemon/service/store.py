@@ -12,7 +12,7 @@ from dra_daemon.service.stored import StoredFile
 from dra_daemon.service.threads import Saver
 from dra_daemon.storage import remove_drafts
 
-TRIAL_FILE = "trial.json"
+_TRIAL_FILE = "trial.json"
 
 Models: TypeAlias = dict[str, dict[str, dict[str, Any]]]
 """By policy, then pool."""
@@ -27,7 +27,7 @@ class Store:
         self._saver = saver
         self._models = state_dir and StoredFile(state_dir / "models.json", Models, log)
         self._orders = state_dir and StoredFile(state_dir / ORDERS_FILE, Orders, log)
-        self._trial = state_dir and StoredFile(state_dir / TRIAL_FILE, TrialReport, log)
+        self._trial = state_dir and StoredFile(state_dir / _TRIAL_FILE, TrialReport, log)
         if state_dir:
             with suppress(OSError):
                 remove_drafts(state_dir)

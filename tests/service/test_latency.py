@@ -121,4 +121,5 @@ def test_the_weight_follows_the_objective_and_falls_back_without_a_source(site):
     daemon.stop()
     history = read_history(site.state_dir)
     assert np.nanmax(history.latency_s[:, 0]) == pytest.approx(0.2)
+    assert (history.weight[:, 0] == 10).all()
     assert np.isnan(history.latency_objective_s[:, 1]).all()

@@ -62,7 +62,7 @@ class Recording(Struct, frozen=True):
     kernel_weight: Table
     """What dra meant the pool to have, with 0 for the idle class."""
     latency_s: Table
-    """The objective's quantile over the ten seconds before. `weight` is the effective one."""
+    """The objective's quantile over the ten seconds before."""
     latency_objective_s: Table
 
 

@@ -72,11 +72,13 @@ class Recorder:
     def add_event(self, event: TimedEvent) -> None:
         self._events.append(event)
 
-    def add_row(self, look: Look, tally: Tally, objectives: Mapping[str, ObjectiveReport]) -> None:
+    def add_row(
+        self, look: Look, tally: Tally, weights: Floats, objectives: Mapping[str, ObjectiveReport]
+    ) -> None:
         sample, memory = look.sample, tally.memory
-        cpus, limits, weights = self._meant.columns(look.allocation)
+        cpus, limits, kernel_weights = self._meant.columns(look.allocation)
         live_cpus, live_limits, _ = self._live.columns(sample.holdings)
-        row = (*tally.means, sample.measured, look.seen.weights, cpus, live_cpus)
+        row = (*tally.means, sample.measured, weights, cpus, live_cpus)
         use = (self._unknown,) * 3
         if memory:
             use = memory.used_bytes, memory.working_set_bytes, memory.waiting
@@ -85,7 +87,7 @@ class Recorder:
             own = [objectives.get(pool) for pool in look.pools]
             pairs = [(one.latency_s, one.under_s) if one else (None, None) for one in own]
             latencies = list(np.array(pairs, float).T)
-        self._rows.append((*row, limits, live_limits, *use, weights, *latencies))
+        self._rows.append((*row, limits, live_limits, *use, kernel_weights, *latencies))
         self._times.append((sample.wall_time_s, tally.elapsed_s))
         if abs(sample.wall_time_s - self._explained_s) >= CHUNK_S:
             self._add_explanation(abs(sample.wall_time_s - self._curves_s) >= CURVES_EVERY_S)

@@ -13,6 +13,7 @@ _MOST_PAIRS = 30
 _LONGEST_SETTLING_S = 30.0
 _SMALLEST_EFFECT = 0.05
 """Of the cost. A smaller difference is none to an operator, however certain it is."""
+_NEGLIGIBLE_COST = 0.01
 
 Figures: TypeAlias = Mapping[tuple[str, str], float]
 """By measure (`busy`, `waiting`, `latency_s` or `cost`) and pool."""
@@ -89,6 +90,7 @@ class Trial:
 def _outcome(cost: Contrast | None) -> Outcome | None:
     if cost is None:
         return None
-    if cost.low <= 0 <= cost.high or abs(cost.on - cost.off) < _SMALLEST_EFFECT * cost.off:
+    smallest = max(_SMALLEST_EFFECT * cost.off, _NEGLIGIBLE_COST)
+    if cost.low <= 0 <= cost.high or abs(cost.on - cost.off) < smallest:
         return "no difference"
     return "helps" if cost.high < 0 else "hurts"

@@ -16,7 +16,7 @@ _ENOUGH_HISTORY_S = 600
 _NAMED_POOLS = 3
 _NO_VERDICT = (
     "History cannot show what another set-up would have cost: to learn what dra gains, "
-    "compare like hours with `dry_run` on and off."
+    "run `dra trial --for 2h`."
 )
 _PEAK_MARGIN = 1.25
 _MEMORY_STEP_BYTES = 128 * MIB
