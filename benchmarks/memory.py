@@ -67,15 +67,19 @@ def main() -> None:
     def table(rescued: bool, *own: str) -> dict[str, dict[str, float]]:
         return {n: {p: costs[n, p][rescued] for p in (*PEERS, *own)} for n in scenarios}
 
-    ratios = report("Cost per second", table(False, "dra-unlearned", "dra"))
-    report("With dra's rescue beneath every peer", table(True, "dra"))
+    report("Cost per second, with no rescue beneath the peers", table(False, "dra"))
+    ratios = report("Like for like: dra's rescue beneath all", table(True, "dra-unlearned", "dra"))
+    learned = geometric_mean(
+        costs[name, "dra"][True] / costs[name, "dra-unlearned"][True] for name in scenarios
+    )
+    print(f"learning costs {learned:.2f} of the priors alone")
     print()
     for label, value, target in (
         ("geometric mean", geometric_mean(ratios), MEAN_TARGET),
         ("worst scenario", max(ratios), WORST_TARGET),
     ):
         verdict = "met" if value <= target else "MISSED"
-        print(f"{verdict:6}  memory, {label}: {value:.2f} of the best peer; target {target:.2f}")
+        print(f"{verdict:6}  memory, {label}: {value:.2f} like for like; target {target:.2f}")
 
 
 if __name__ == "__main__":
