@@ -5,18 +5,26 @@ import shlex
 from pathlib import Path
 
 from dra_daemon.backends.direct.backend import DirectBackend
-from dra_daemon.backends.direct.files import below, write_checked, write_setting
+from dra_daemon.backends.direct.files import below, write_checked
 from dra_daemon.backends.interface import Host, PoolFacts, SetMemoryLimit, ShrinkMemory
+from dra_daemon.backends.linux import weights
 from dra_daemon.backends.linux.cgroup import ancestry, effective_cpus
 from dra_daemon.backends.linux.files import limit_bytes, read_once
-from dra_daemon.backends.linux.host import describe_host, memory_ceiling_bytes, missing_measurements
+from dra_daemon.backends.linux.host import (
+    describe_host,
+    memory_ceiling_bytes,
+    missing_measurements,
+    own_cgroup,
+    why_no_memory_limit,
+)
 from dra_daemon.backends.linux.reclaim import safe_limit
+from dra_daemon.backends.linux.topology import is_partition
+from dra_daemon.backends.undo import Control
 from dra_daemon.config.schema import Pool
 from dra_daemon.errors import PolicyKeyError
-from dra_daemon.events import Resource
 from dra_daemon.units import format_cpu_list
 
-_FILES = {"cpu": "cpuset.cpus", "memory": "memory.high"}
+_FILES = {"cpu": "cpuset.cpus", "memory": "memory.high", "weight": "cpu.weight"}
 
 
 class Cgroup2Backend(DirectBackend):
@@ -43,20 +51,36 @@ class Cgroup2Backend(DirectBackend):
                 f"systemd owns this cgroup and would undo direct writes. Use `unit: {unit}` "
                 "instead, or a cgroup below a service with Delegate=yes."
             )
+        if pool.memory and (
+            why := why_no_memory_limit(folder, {mount / self._own_cgroup(): "dra itself"})
+        ):
+            return why
         needed = {"cpuset": pool.cpus and writes, "memory": pool.memory}
         for controller in filter(needed.get, needed):
-            switches = [
-                level / "cgroup.subtree_control" for level in ancestry(mount, folder)[:0:-1]
-            ]
-            if off := [file for file in switches if controller.encode() not in read_once(file)]:
-                return (
-                    f"the {controller} controller is off for this cgroup. Turn it on with "
-                    f"`echo +{controller} | tee {shlex.join(map(str, off))}`."
-                )
+            if command := _command_to_enable(controller, mount, folder):
+                return f"the {controller} controller is off for this cgroup. {command}"
         return None
 
-    def _file(self, cgroup: str, resource: Resource) -> Path:
-        return below(self._roots.mount, cgroup) / _FILES[resource]
+    def _why_leave_alone(self, pool: Pool) -> str | None:
+        if pool.cpus and is_partition(below(self._roots.mount, pool.cgroup or "")):
+            return "it is a cpuset partition, whose CPUs are set apart"
+        return None
+
+    def _why_no_weight(self, cgroup: str) -> str | None:
+        mount = self._roots.mount
+        if not (command := _command_to_enable("cpu", mount, below(mount, cgroup))):
+            return None
+        if b"cpu" not in read_once(mount / "cgroup.controllers").split():
+            return weights.NO_CPU_CONTROLLER
+        if weights.schedules_realtime_by_group(self._roots):
+            return weights.REALTIME_GROUPS
+        return f"The cpu controller is off, {weights.FENCES_ONLY} {command}"
+
+    def _own_cgroup(self) -> Path:
+        return own_cgroup(self._roots)
+
+    def file(self, cgroup: str, control: Control) -> Path:
+        return below(self._roots.mount, cgroup) / _FILES[control]
 
     def _usable_cpus(self, folder: Path) -> frozenset[int]:
         return effective_cpus(self._roots.mount, folder)
@@ -70,13 +94,19 @@ class Cgroup2Backend(DirectBackend):
         return min(filter(None, ceilings), default=None)
 
     def _write_cpus(self, cgroup: str, cpus: frozenset[int], restoring: bool = False) -> None:
-        write_setting(self._file(cgroup, "cpu"), format_cpu_list(cpus))
+        write_checked(self.file(cgroup, "cpu"), format_cpu_list(cpus))
 
     def _write_memory(self, cgroup: str, limit: SetMemoryLimit | ShrinkMemory | str) -> None:
-        file = self._file(cgroup, "memory")
+        file = self.file(cgroup, "memory")
         write_checked(
             file, limit if isinstance(limit, str) else str(safe_limit(file.parent, limit))
         )
+
+
+def _command_to_enable(controller: str, mount: Path, folder: Path) -> str | None:
+    switches = [level / "cgroup.subtree_control" for level in ancestry(mount, folder)[:0:-1]]
+    off = [str(file) for file in switches if controller.encode() not in read_once(file).split()]
+    return f"Turn it on with `echo +{controller} | tee {shlex.join(off)}`." if off else None
 
 
 def _owning_unit(mount: Path, folder: Path) -> str | None:

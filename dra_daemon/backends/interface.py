@@ -187,6 +187,9 @@ class Backend(Protocol):
         Settings that dra changed and `config` no longer lets it write are restored first.
         """
 
+    def retake(self) -> None:
+        """Forget second writers: at the next `attach` their values are the originals."""
+
     def now_s(self) -> float:
         """Monotonic time."""
 

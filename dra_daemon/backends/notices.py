@@ -3,6 +3,11 @@
 from dra_daemon.events import Event
 
 
-def stood_down(pool: str, why: str) -> Event:
-    message = f"Leaving {pool} alone: {why}. Restart dra to have it manage the pool again."
+def second_writer(pool: str, why: str | None) -> Event:
+    """`why` is None once the second writer's value is gone."""
+    if why is None:
+        return Event("took_over", f"Managing {pool} again: the other value is gone", {"pool": pool})
+    message = (
+        f"Leaving {pool} alone: {why}. dra returns once that value is gone, or on `dra reload`."
+    )
     return Event("stood_down", message, {"pool": pool, "reason": why}, "warning")

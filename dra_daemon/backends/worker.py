@@ -175,6 +175,11 @@ class Worker:
         with self._lock:
             self._events.append(event)
 
+    def tell_upkeep_failed(self, error: Exception) -> None:
+        cause = cause_of(error)
+        message = f"could not keep up with the host, and will try again: {cause}"
+        self.tell(Event("upkeep_failed", message, {"cause": cause}, "warning"))
+
     def progress(self) -> Progress:
         """Call it before reading settings back, so that they are no older than the report."""
         with self._lock:

@@ -99,7 +99,13 @@ class Loop:
             check_overrides(Overrides(pins=pins), Overrides(), config, host)
         except DraError as error:
             raise DraError(f"this policy would break a pin (see `dra unpin`): {error}") from None
+        self._backend.retake()
         self.switch_to(config)
+
+    def retake(self) -> None:
+        """Take back the pools that were left to a second writer."""
+        self._backend.retake()
+        self.switch_to(self.config)
 
     def switch_to(self, config: Config) -> None:
         """Like `reload`, for a policy already accepted: it works however the host has changed."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from dra_daemon.backends.undo import recorded_backend
+from dra_daemon.backends.undo import FILE_NAME, is_damaged, recorded_backend
 from dra_daemon.config.directories import find_runtime_dir, find_state_dir
 from dra_daemon.errors import DraError, InputError, NoPermissionError, NotRunningError
 from dra_daemon.service.client import NoAnswerError, ask
@@ -41,6 +41,12 @@ class Folders(NamedTuple):
 def restore_recorded(state_dir: Path, keep_cpus: bool = False) -> bool:
     """Whether there was anything to restore. The caller holds the state folder's lock."""
     name = recorded_backend(state_dir)
+    if name is None and is_damaged(state_dir):
+        raise DraError(
+            f"{state_dir / FILE_NAME} is damaged and has no second copy, so what dra changed may "
+            "still be in force. Reset the pools' CPUs, weights and memory limits, or reboot, then "
+            "delete that file."
+        )
     if name is None:
         return False
     from dra_daemon.backends.registry import open_backend  # Slow, and every stop comes this way.

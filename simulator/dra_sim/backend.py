@@ -183,6 +183,9 @@ class SimulatedBackend:
                 self._armed_from_step[pressed] = self.step + pause_steps
                 return Wake.PRESSURE
 
+    def retake(self) -> None:
+        """Nobody else writes to a simulated host."""
+
     def interrupt(self) -> None:
         self._interrupted = True
 

@@ -74,7 +74,7 @@ def test_a_service_inside_system_slice_has_cpus_of_its_own(guest):
     sh("systemctl daemon-reload")
     before = settings()
     pools = {"db": {"unit": "db.service", "weight": 4}, "batch": {"unit": "batch.slice"}}
-    guest.start_dra({"pools": pools})
+    guest.start_dra({"exclusive": True, "pools": pools})
     units = ("db.service", "batch.slice")
     until(lambda: is_split(units))
     assert len(cpus("db.service")) <= 3
@@ -189,7 +189,8 @@ def test_direct_cgroup_writes_work_in_the_sandbox(guest):
     )
     folder = cgroup_of(unit)
     until((folder / "b/cpuset.cpus").exists)
-    guest.start_dra({"pools": {name: {"cgroup": f"/system.slice/{unit}/{name}"} for name in "ab"}})
+    pools = {name: {"cgroup": f"/system.slice/{unit}/{name}"} for name in "ab"}
+    guest.start_dra({"exclusive": True, "pools": pools})
     until(lambda: disjoint(folder / "a", folder / "b"))
     guest.stop("dra")
     assert cpus(folder / "a") == set(range(8))
@@ -255,4 +256,6 @@ def test_a_calm_host_costs_no_calls_and_a_move_one_for_each_pool(guest):
     sh("dra reload")
     until(lambda: len(cpus("web.slice")) == 3)
     time.sleep(2)
-    assert calls() == ["SetUnitProperties"] * 2
+    assert [call for call in calls() if not call.startswith(("Get", "List"))] == [
+        "SetUnitProperties"
+    ] * 2

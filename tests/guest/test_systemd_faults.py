@@ -125,7 +125,9 @@ def test_units_vanish_restart_and_come_late(guest):
 
 def test_short_lived_units_leave_nothing_behind(guest):
     guest.service("db.service", "exec sleep infinity")
-    guest.start_dra({"pools": {"db": {"unit": "db.service", "cpus": {"min": 4}}}})
+    guest.start_dra(
+        {"exclusive": True, "pools": {"db": {"unit": "db.service", "cpus": {"min": 4}}}}
+    )
     until(lambda: is_split(["db.service"]))
     descriptors = Path(f"/proc/{show('dra', 'MainPID')}/fd")
 

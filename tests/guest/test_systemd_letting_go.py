@@ -194,13 +194,13 @@ def test_what_leaves_the_policy_is_restored(guest, before):
     guest.policy(policy)
     sh("systemctl reload dra")
     assert memory_high("web.slice") is None
-    assert not [name for name in settings() if ".service.d/" in name]
+    until(lambda: not [name for name in settings() if ".service.d/" in name])
     until(lambda: cpus("web.slice") == cpus("app.service") == cpus("init.scope"))
     until(lambda: is_split(["db.slice", "batch.slice"]))
 
     guest.policy(policy | {"dry_run": True})
     sh("systemctl reload dra")
-    assert settings() == before
+    until(lambda: settings() == before)
 
     guest.policy(three_pools())
     sh("systemctl reload dra")

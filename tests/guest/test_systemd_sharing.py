@@ -9,7 +9,7 @@ from dra_daemon.backends.interface import IDLE, Ancestor, SetCpus, SetWeight
 from dra_daemon.backends.systemd import SystemdBackend
 from dra_daemon.config.load import load
 from support.contract_test import apply
-from support.guest import CGROUPS, POLICY, cpus, settings, sh, show, weight
+from support.guest import CGROUPS, POLICY, cpus, settings, sh, show, until, weight
 
 EVERY_CPU = set(range(8))
 POOLS = {"web": {"unit": "web.slice", "weight": 10}, "batch": {"unit": "batch.slice"}}
@@ -65,7 +65,7 @@ def test_a_change_of_kind_restores_what_the_other_kind_wrote(guest, backend):
     lists = {"web": {1}, "batch": {2}, "other": {0}}
     write(backend, *(SetCpus(pool, frozenset(own)) for pool, own in lists.items()))
     assert attach(guest, backend)["web"].allowed_cpus == set(range(6))
-    assert settings() == before
+    until(lambda: settings() == before)
 
 
 def test_a_listed_other_is_weighed_and_fenced_unit_by_unit(guest, backend):
@@ -83,4 +83,4 @@ def test_a_listed_other_is_weighed_and_fenced_unit_by_unit(guest, backend):
     facts = attach(guest, backend, {"system": {"unit": "system.slice"}})
     assert facts["system"].can_weigh
     assert not facts["system"].can_idle
-    assert settings() == before
+    until(lambda: settings() == before)

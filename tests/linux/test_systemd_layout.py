@@ -1,5 +1,6 @@
 import resource
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -38,7 +39,10 @@ def test_units_beside_a_pool_outgrow_the_usual_descriptor_limit(mount):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
     try:
-        with closing(Sampler(roots)) as sampler, closing(Other(None, roots, print)) as other:
+        with (
+            closing(Sampler(roots)) as sampler,
+            closing(Other(SimpleNamespace(rivals={}), roots, print)) as other,
+        ):
             sampler.watch([Target("db", mount / "system.slice/db.service", False)], {0}, 0.0)
             layout = survey(mount, frozenset({"db.service"}), frozenset({"system.slice"}))
             siblings = tuple(folder for folder in layout.siblings if folder.name[0] == "z")

@@ -46,6 +46,6 @@ def test_records_of_other_backends_and_newer_versions_are_never_overwritten(tmp_
     UndoRecord(tmp_path, "cgroup2", "boot").remember([WEB])
     with pytest.raises(DraError, match="dra restore"):
         UndoRecord(tmp_path, "systemd", "boot")
-    (tmp_path / FILE_NAME).write_text(json.dumps({"version": 2}))
+    (tmp_path / FILE_NAME).write_text(json.dumps({"version": 3}))
     with pytest.raises(DraError, match="newer"):
         UndoRecord(tmp_path, "systemd", "boot")

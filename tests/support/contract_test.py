@@ -9,12 +9,22 @@ from abc import ABC, abstractmethod
 import pytest
 import yaml
 
-from dra_daemon.backends.interface import Change, SetCpus, SetMemoryLimit, ShrinkMemory, Wake
+from dra_daemon.backends.interface import (
+    IDLE,
+    Change,
+    SetCpus,
+    SetMemoryLimit,
+    SetWeight,
+    ShrinkMemory,
+    Wake,
+)
 from dra_daemon.config.load import load
 from dra_daemon.control.loop import Loop
 from dra_daemon.units import MIB
 
 POOLS = ("web", "batch")
+SHARING = {"exclusive": False, "pool_keys": {}}
+"""For `Stage.config`, whose pools are otherwise exclusive."""
 
 
 class Stage(ABC):
@@ -42,6 +52,10 @@ class Stage(ABC):
     @abstractmethod
     def memory_limit(self, pool): ...
 
+    def weight(self, pool):
+        """The kernel weight, on a host whose pools can share."""
+        raise NotImplementedError
+
     @abstractmethod
     def load(self, pool, threads):
         """Keep this many threads busy in the pool, and none in the other."""
@@ -57,6 +71,7 @@ class Stage(ABC):
         if pool_keys is None:
             pool_keys = {"memory": {"min": "64MiB"}}
         policy = {
+            "exclusive": True,
             "state_dir": str(self.state_dir),
             "runtime_dir": str(self.folder / "run"),
             "pools": {name: {**self.target(name), **pool_keys} for name in pools},
@@ -258,3 +273,54 @@ class Contract:
         backend, _ = stage.attach()
         backend.interrupt()
         assert backend.wait(backend.now_s() + 30, True, True) is Wake.INTERRUPT
+
+
+class SharingContract:
+    """For backends whose pools can share CPUs."""
+
+    @staticmethod
+    def share(stage):
+        """Make web heavy, and put batch in the idle class behind a fence."""
+        backend, host = stage.attach(**SHARING)
+        assert all(pool.can_weigh and pool.can_idle for pool in host.pools[:2])
+        fence = SetCpus("batch", frozenset({host.cpus[-1].id}))
+        holdings, failures = apply(backend, SetWeight("web", 700), SetWeight("batch", IDLE), fence)
+        assert not failures
+        assert holdings.cpus[1] == stage.cpus("batch") == fence.cpus
+        assert (stage.weight("web"), stage.weight("batch")) == (700, IDLE)
+        return backend
+
+    @staticmethod
+    def state(stage):
+        return {pool: (stage.cpus(pool), stage.weight(pool)) for pool in POOLS}
+
+    def test_weights_and_a_fence_reach_the_host_and_are_restored(self, stage):
+        before = self.state(stage)
+        backend = self.share(stage)
+        assert stage.cpus("web") == before["web"][0]
+        for weight in (3, IDLE):
+            assert not apply(backend, SetWeight("batch", weight))[1]
+            assert stage.weight("batch") == weight
+        backend.restore()
+        assert self.state(stage) == before
+
+    def test_a_crash_keeps_the_fence_and_leaves_the_idle_class(self, stage):
+        before = self.state(stage)
+        self.share(stage).close()
+        held = self.state(stage) | {"batch": (stage.cpus("batch"), 100)}
+        stage.open().restore(keep_cpus=True)
+        assert self.state(stage) == held
+        stage.attach(**SHARING)[0].close()
+        assert self.state(stage) == held
+        stage.open().restore()
+        assert self.state(stage) == before
+
+    def test_a_change_of_kind_restores_what_the_other_kind_wrote(self, stage):
+        before = self.state(stage)
+        backend = self.share(stage)
+        host = backend.attach(stage.config())
+        assert [stage.weight(pool) for pool in POOLS] == [100, 100]
+        stage.split(backend, host)
+        backend.close()
+        stage.attach(**SHARING)
+        assert self.state(stage) == before

@@ -12,7 +12,7 @@ import pytest
 from dra_daemon.backends.interface import SetCpus
 from dra_daemon.control.loop import Loop
 from dra_daemon.errors import NoPermissionError
-from support.contract_test import Contract, apply, run_until, sample_until
+from support.contract_test import Contract, SharingContract, apply, run_until, sample_until
 from support.guest import sh, until
 from support.guest_stages import RuncContainer
 
@@ -38,7 +38,7 @@ def unprivileged():
         os.setresuid(0, 0, 0)
 
 
-class DirectContract(Contract):
+class DirectContract(Contract, SharingContract):
     def test_a_second_writer_keeps_its_pool(self, stage):
         backend, host = stage.attach()
         before = stage.settings()

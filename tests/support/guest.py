@@ -237,13 +237,13 @@ SLICES = ("web.slice", "db.slice", "batch.slice")
 
 
 def three_pools(**settings):
-    """A policy for `SLICES`, in which web and db have their memory managed too."""
+    """An exclusive policy for `SLICES`, in which web and db have their memory managed too."""
     pools = {
         "web": {"unit": "web.slice", "weight": 4, "memory": {}},
         "db": {"unit": "db.slice", "weight": 4, "memory": {}},
         "batch": {"unit": "batch.slice", "weight": 4},
     }
-    return {"pools": pools, **settings}
+    return {"exclusive": True, "log_moves": "all", "pools": pools, **settings}
 
 
 def is_split(units=SLICES):

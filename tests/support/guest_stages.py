@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dra_daemon.backends.registry import backend_name, open_backend
 from support.contract_test import POOLS, Stage
-from support.guest import CGROUPS, memory_high, sh, until
+from support.guest import CGROUPS, memory_high, sh, until, weight
 
 TENANT = "/system.slice/tenant.service"
 
@@ -41,6 +41,9 @@ class KernelStage(Stage):
 
     def cpus(self, pool):
         return frozenset(os.sched_getaffinity(self._sleepers[pool].pid))
+
+    def weight(self, pool):
+        return weight(self.folders(pool)[0])
 
     def load(self, pool, threads):
         _end(self._spinners)
@@ -87,7 +90,7 @@ class Cgroup2Stage(KernelStage):
             sh(
                 "systemd-run -q -u tenant -p Delegate=yes -p Type=exec sleep infinity\n"
                 f"cd {tenant} && mkdir main && cat cgroup.procs >main/cgroup.procs &&"
-                "echo +cpuset +memory >cgroup.subtree_control"
+                "echo +cpuset +cpu +memory >cgroup.subtree_control"
             )
         super().__init__(folder)
 
@@ -123,6 +126,12 @@ class Cgroup1Stage(KernelStage):
         limit = int((CGROUPS / "memory" / pool / "memory.soft_limit_in_bytes").read_text())
         return limit if limit < 2**62 else None
 
+    def weight(self, pool):
+        idle, shares = (
+            int((CGROUPS / "cpu" / pool / name).read_text()) for name in ("cpu.idle", "cpu.shares")
+        )
+        return 0 if idle else round(shares / 10.24)
+
     def _make(self, pool):
         super()._make(pool)
         folder = self.folders(pool)[0]
@@ -142,6 +151,9 @@ class SystemdStage(KernelStage):
 
     def memory_limit(self, pool):
         return memory_high(f"{pool}.slice")
+
+    def weight(self, pool):
+        return weight(f"{pool}.slice")
 
     def create(self, pool):
         scope = ["systemd-run", "-q", "--scope", f"--slice={pool}", f"--unit={pool}"]

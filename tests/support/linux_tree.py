@@ -37,6 +37,7 @@ def write_sysfs(sysfs, cpus, offline=(), isolated=()):
 
     files = {
         "cpu/online": format_cpu_list(cpu.id for cpu in online),
+        "cpu/possible": format_cpu_list(cpu.id for cpu in cpus),
         "cpu/isolated": format_cpu_list(isolated),
     }
     for cpu in online:
@@ -59,6 +60,7 @@ def _pressure(total_us):
 
 class LinuxTree:
     def __init__(self, root: Path, cpus=None, memory_bytes=16 * GIB):
+        self.root = root
         self.sysfs, self.proc, self.mount = root / "sys", root / "proc", root / "cgroup"
         self.cpus = cpus or machine(cores=8)
         self._waited_ns = {cpu.id: 0 for cpu in self.cpus}
@@ -84,7 +86,7 @@ class LinuxTree:
             self.mount,
             {
                 "cgroup.controllers": "cpuset cpu memory",
-                "cgroup.subtree_control": "cpuset memory",
+                "cgroup.subtree_control": "cpuset cpu memory",
                 "cpuset.cpus.effective": format_cpu_list(self._waited_ns),
             },
         )
@@ -103,10 +105,12 @@ class LinuxTree:
         write_files(
             self.folder(path),
             {
-                "cgroup.controllers": "cpuset memory",
-                "cgroup.subtree_control": "cpuset memory",
+                "cgroup.controllers": "cpuset cpu memory",
+                "cgroup.subtree_control": "cpuset cpu memory",
                 "cgroup.events": "populated 1\nfrozen 0",
                 "cpuset.cpus": format_cpu_list(cpus),
+                "cpu.weight": 100,
+                "cpu.idle": 0,
                 "memory.current": anon_bytes + cache_bytes,
                 "memory.high": memory_high,
                 "memory.max": "max",

@@ -18,8 +18,11 @@ from dra_daemon.backends.interface import (
     ShrinkMemory,
     Wake,
 )
-from dra_daemon.backends.undo import Original, UndoRecord
+from dra_daemon.backends.linux.weights import weight_text
+from dra_daemon.backends.ownership import Ownership
+from dra_daemon.backends.undo import IDLE_CLASS, Original, UndoRecord
 from dra_daemon.backends.worker import Worker, one_by_one
+from dra_daemon.backends.writable import Writable, control_of
 from dra_daemon.config.load import load
 from dra_daemon.units import GIB, format_cpu_list, parse_cpu_list
 
@@ -143,10 +146,41 @@ class Machine:
             group.step(0)
 
 
+class OwnedGroups(Ownership):
+    def __init__(self, state_dir, groups):
+        super().__init__(UndoRecord(state_dir, "machine", "this boot"), lambda _pool, _why: None)
+        self._groups = groups
+
+    def live(self, name, control):
+        group = self._groups[name]
+        if control == "cpu":
+            return format_cpu_list(group.cpus)
+        if control == "weight":
+            return "" if group.weight is None else weight_text(group.weight)
+        return str(group.limit or "")
+
+    def _read(self, original):
+        return self.live(*original.key)
+
+    def _describe_rival(self, original):
+        return f"something else set {original.target}"
+
+    def _put_back(self, originals):
+        for original in originals:
+            group, value = self._groups[original.target], original.value
+            if original.resource == "cpu":
+                group.cpus = parse_cpu_list(value)
+            elif original.resource == "weight":
+                group.weight = IDLE if value == IDLE_CLASS else int(value) if value else None
+            else:
+                group.limit = int(value) if value else None
+        return {}
+
+
 class MachineBackend:
     def __init__(self, state_dir, machine):
         self.machine = machine
-        self.undo = UndoRecord(state_dir, "machine", "this boot")
+        self.owned, self._writable = OwnedGroups(state_dir, machine.groups), Writable()
         self.worker = Worker(one_by_one(self._apply), threaded=False)
         self._sampled_s = self.now_s()
         self._holdings = None
@@ -177,10 +211,12 @@ class MachineBackend:
         self._names = [pool.name for pool in host.pools]
         self._managed = np.array([bool(config.pool(name).memory) for name in self._names], bool)
         self.machine.changed = False
-        self._put_back(
-            lambda name, _: name not in [*config.pools, "other"] or not config.writes_to(name)
-        )
+        self._writable = Writable.of(config, {name: name for name in [*config.pools, "other"]})
+        self.owned.release(lambda key: self._writable.is_surplus(self.owned.claims[key], False))
         return host
+
+    def retake(self):
+        self.owned.forget_rivals(self.owned.rivals)
 
     def now_s(self):
         return self.machine.steps * STEP_S
@@ -238,41 +274,19 @@ class MachineBackend:
 
     def restore(self, keep_cpus=False):
         self.worker.cancel()
-        idle = {(name, "weight") for name, g in self.machine.groups.items() if g.weight == IDLE}
-        self._put_back(lambda *key: key[1] == "memory" or key in idle or not keep_cpus)
+        self.owned.restore(keep_cpus)
 
     def close(self):
         self.worker.close()
 
     def _original_cpus(self, name):
-        original = self.undo.originals.get((name, "cpu"))
-        return (
-            parse_cpu_list(original.values["value"]) if original else self.machine.groups[name].cpus
-        )
+        claim = self.owned.claims.get((name, "cpu"))
+        return parse_cpu_list(claim.original.value) if claim else self.machine.groups[name].cpus
 
     def _apply(self, write):
-        group = self.machine.groups[write.pool]
-        if isinstance(write, SetCpus):
-            original = Original(write.pool, "cpu", {"value": format_cpu_list(group.cpus)})
-        elif isinstance(write, SetWeight):
-            original = Original(write.pool, "weight", {"value": str(group.weight or "")})
-        else:
-            original = Original(write.pool, "memory", {"value": str(group.limit or "")})
-        self.undo.remember([original])
-        self.machine.write(write)
-
-    def _put_back(self, wanted):
-        keys = [key for key in self.undo.originals if wanted(*key)]
-        for name, resource in keys:
-            value, group = (
-                self.undo.originals[name, resource].values["value"],
-                self.machine.groups[name],
-            )
-            if resource == "cpu":
-                group.cpus = parse_cpu_list(value)
-            elif resource == "weight":
-                group.weight = int(value) if value else None
-            else:
-                group.limit = int(value) if value else None
-        if keys:
-            self.undo.forget(keys)
+        key = write.pool, control_of(write)
+        self.owned.audit(key, contest=False)
+        if key not in self.owned.claims:
+            self.owned.claim([Original(*key, {"value": self.owned.live(*key)})])
+        with self.owned.writing([key], fence=not self._writable.split):
+            self.machine.write(write)

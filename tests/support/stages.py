@@ -103,10 +103,19 @@ class TreeStage(Stage):
         return Cgroup2Backend(self.state_dir, Roots(tree.mount, tree.proc, tree.sysfs))
 
     def cpus(self, pool):
-        return parse_cpu_list((self.tree.folder(pool) / "cpuset.cpus").read_text())
+        return parse_cpu_list((self.cgroup(pool) / "cpuset.cpus").read_text())
+
+    def cgroup(self, pool):
+        return self.tree.folder(pool)
+
+    def weight(self, pool):
+        idle, weight = (
+            int((self.cgroup(pool) / f"cpu.{end}").read_text()) for end in ("idle", "weight")
+        )
+        return 0 if idle else weight
 
     def memory_limit(self, pool):
-        text = (self.tree.folder(pool) / "memory.high").read_text().strip()
+        text = (self.cgroup(pool) / "memory.high").read_text().strip()
         return None if text == "max" else int(text)
 
     def load(self, pool, threads):

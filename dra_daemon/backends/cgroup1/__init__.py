@@ -1,6 +1,8 @@
 """Direct writes to cgroup v1: cpuset for CPUs, cpuacct for their use, and the soft memory limit."""
 
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -17,12 +19,13 @@ from dra_daemon.backends.cgroup1.sampler import (
 from dra_daemon.backends.direct.backend import DirectBackend
 from dra_daemon.backends.direct.files import UnheededError, below, v1_mounts, write_checked
 from dra_daemon.backends.interface import Host, PoolFacts, SetMemoryLimit, ShrinkMemory
+from dra_daemon.backends.linux import weights
 from dra_daemon.backends.linux.files import Roots, field, read_once
-from dra_daemon.backends.linux.host import describe_host, missing_measurements
+from dra_daemon.backends.linux.host import describe_host, missing_measurements, own_cgroup
 from dra_daemon.backends.linux.memory import PAGE_BYTES
+from dra_daemon.backends.undo import Control
 from dra_daemon.config.schema import Config, Pool
 from dra_daemon.errors import DraError, PolicyKeyError
-from dra_daemon.events import Resource
 from dra_daemon.units import format_size, parse_cpu_list
 
 _NO_STALL_TIME = (
@@ -33,6 +36,11 @@ _NO_SOFT_LIMITS = (
     "This kernel ignores cgroup v1's soft memory limits, so dra moves only CPUs. Boot with "
     "cgroup v2 to move memory too."
 )
+_FILES = {
+    "cpu": ("cpuset", CPUS_FILE),
+    "memory": ("memory", SOFT_LIMIT_FILE),
+    "weight": ("cpu", "cpu.shares"),
+}
 _PIN = "pin "
 """Starts the keys under which a pool's original holds its descendants' pins."""
 
@@ -49,6 +57,7 @@ class Cgroup1Backend(DirectBackend):
         self._sampler = Sampler1(self._roots, self._mounts)
         self._trees: dict[str, CpusetTree] = {}
         self._soft_limits_ignored = False
+        self._strays: dict[str, set[bytes]] = {}
 
     def inspect(self, config: Config) -> Host:
         return self._as_found(super().inspect(config))
@@ -79,15 +88,42 @@ class Cgroup1Backend(DirectBackend):
     def _obstacle(self, pool: Pool, writes: bool) -> str | None:
         return None  # systemd writes neither cpusets nor soft limits under version 1.
 
+    def _why_leave_alone(self, pool: Pool) -> str | None:
+        """A process that joins the hierarchies one by one is a stray only for a moment."""
+        cgroup = pool.cgroup or ""
+        cpuset = self._below("cpuset", cgroup)
+        strays = (_processes(cpuset) - _processes(self._below("cpuacct", cgroup))) & _processes(
+            cpuset
+        )
+        lasting, self._strays[cgroup] = strays & self._strays.get(cgroup, strays), strays
+        if not lasting:
+            return None
+        return (
+            "some of its processes are not in its cpuacct cgroup, so their use does not show. "
+            "systemd moves them out, unless their service has Delegate=yes"
+        )
+
+    def _why_no_weight(self, cgroup: str) -> str | None:
+        if "cpu" not in self._mounts:
+            return weights.NO_CPU_CONTROLLER
+        if not self.file(cgroup, "weight").exists():
+            return (
+                f"The cpu hierarchy has no cgroup {cgroup}, {weights.FENCES_ONLY} Create it, and "
+                "have the pool's tasks join it."
+            )
+        return None
+
+    def _own_cgroup(self) -> Path:
+        return own_cgroup(self._roots, "cpu")
+
     def _below(self, controller: str, cgroup: str) -> Path:
         if controller not in self._mounts:
             raise DraError(f"no cgroup v1 {controller} hierarchy is mounted; mount one")
         return below(self._mounts[controller], cgroup)
 
-    def _file(self, cgroup: str, resource: Resource) -> Path:
-        if resource == "cpu":
-            return self._below("cpuset", cgroup) / CPUS_FILE
-        return self._below("memory", cgroup) / SOFT_LIMIT_FILE
+    def file(self, cgroup: str, control: Control) -> Path:
+        controller, name = _FILES[control]
+        return self._below(controller, cgroup) / name
 
     def _usable_cpus(self, folder: Path) -> frozenset[int]:
         return parse_cpu_list(read_once(folder / EFFECTIVE_CPUS_FILE).decode())
@@ -98,7 +134,7 @@ class Cgroup1Backend(DirectBackend):
         return min(filter(None, map(finite_limit, limits)), default=None)
 
     def _write_cpus(self, cgroup: str, cpus: frozenset[int], restoring: bool = False) -> None:
-        original = self._undo.originals[cgroup, "cpu"]
+        original = self._owned.claims[cgroup, "cpu"].original
         own = {key: text for key, text in original.values.items() if not key.startswith(_PIN)}
         pins = {
             key.removeprefix(_PIN): original.values[key] for key in original.values.keys() - own
@@ -107,13 +143,13 @@ class Cgroup1Backend(DirectBackend):
         def record(pins: dict[str, str]) -> None:
             values = own | {_PIN + inode: pin for inode, pin in pins.items()}
             if not restoring:  # A full disk must not stop a restore.
-                self._undo.revise([replace(original, values=values)])
+                self._owned.claim([replace(original, values=values)])
 
         tree = self._trees.setdefault(cgroup, CpusetTree(self._below("cpuset", cgroup)))
         tree.move(cpus, self._usable_cpus(self._roots.mount), pins, record)
 
     def _write_memory(self, cgroup: str, limit: SetMemoryLimit | ShrinkMemory | str) -> None:
-        file = self._file(cgroup, "memory")
+        file = self.file(cgroup, "memory")
         try:
             write_checked(file, limit if isinstance(limit, str) else str(_safe_limit(file, limit)))
         except UnheededError:
@@ -126,6 +162,14 @@ class Cgroup1Backend(DirectBackend):
 
     def _reclaim(self, shrink: ShrinkMemory, cancelled: Callable[[], bool]) -> None:
         """Only the hard limit reclaims on request, and it kills. The kernel reclaims when short."""
+
+
+def _processes(top: Path) -> set[bytes]:
+    found: set[bytes] = set()
+    for folder, _, _ in os.walk(top):
+        with suppress(OSError):
+            found.update(Path(folder, "cgroup.procs").read_bytes().split())
+    return found
 
 
 def _safe_limit(file: Path, write: SetMemoryLimit | ShrinkMemory) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from dra_daemon.backends.direct.files import read_setting, write_setting
+from dra_daemon.backends.direct.files import read_file, write_file
 from dra_daemon.units import format_cpu_list, parse_cpu_list
 
 CPUS_FILE = "cpuset.cpus"
@@ -71,7 +71,7 @@ class CpusetTree:
         cpusets = []
         for name, children, _ in os.walk(self._top):
             folder = Path(name)
-            setting = read_setting(folder / CPUS_FILE)
+            setting = read_file(folder / CPUS_FILE)
             if setting and (setting.text or folder == self._top):
                 cpusets.append(_Cpuset(folder, setting.inode, parse_cpu_list(setting.text)))
             else:
@@ -96,5 +96,5 @@ class CpusetTree:
         steps += [(cpuset, wanted[cpuset.folder]) for cpuset in reversed(cpusets)]
         for cpuset, cpus in steps:
             if cpus != self._left[cpuset.inode]:
-                write_setting(cpuset.folder / CPUS_FILE, format_cpu_list(cpus))
+                write_file(cpuset.folder / CPUS_FILE, format_cpu_list(cpus))
                 self._left[cpuset.inode] = cpus

@@ -1,32 +1,49 @@
-"""Find the pools' cgroups, write their settings, notice other writers, and put everything back."""
+"""Find the pools' cgroups, and write their settings."""
 
 import errno
+import math
 import os
+import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable
+from contextlib import closing, suppress
+from functools import cached_property, partial
 from itertools import filterfalse
 from pathlib import Path
 
-from dra_daemon.backends.direct.files import Setting, below, given_roots, read_setting
+from msgspec.structs import replace
+
+from dra_daemon.backends.direct.files import below, given_roots, read_file, write_checked
+from dra_daemon.backends.direct.owned import OwnedFiles, recorded_roots
 from dra_daemon.backends.interface import (
+    IDLE,
     Holdings,
     Host,
     PoolFacts,
     SetCpus,
     SetMemoryLimit,
+    SetWeight,
     ShrinkMemory,
     Write,
 )
+from dra_daemon.backends.linux import weights
 from dra_daemon.backends.linux.base import CgroupV2Backend
-from dra_daemon.backends.linux.files import Roots
+from dra_daemon.backends.linux.files import Roots, read_once
+from dra_daemon.backends.linux.pinning import Pinning
 from dra_daemon.backends.linux.sampler import Target
-from dra_daemon.backends.undo import Key, Original
+from dra_daemon.backends.notices import second_writer
+from dra_daemon.backends.ownership import Finding
+from dra_daemon.backends.undo import IDLE_CLASS, Control, Key, Original, recorded_originals
+from dra_daemon.backends.writable import Writable, control_of
 from dra_daemon.config.schema import Config, Pool
 from dra_daemon.config.wording import closest
 from dra_daemon.errors import DraError, NoPermissionError, PolicyKeyError
-from dra_daemon.events import Event, Resource
+from dra_daemon.events import Event
 from dra_daemon.units import format_cpu_list, parse_cpu_list
+
+_RETRY_GAP_S = 10.0
+_NO_LONGER_POSSIBLE = (errno.ENOSPC, errno.EACCES, errno.EINVAL)
+"""A cpuset with tasks cannot be empty again; under version 1 it cannot exceed its parent."""
 
 
 class DirectBackend(CgroupV2Backend):
@@ -38,11 +55,9 @@ class DirectBackend(CgroupV2Backend):
         self._unusable: dict[str, str | None] = {}
         """Pools to keep an eye on: what is wrong with each, or None if it is missing."""
         self._parents: dict[Path, frozenset[int]] = {}
-        self._reviewed = Holdings((), ())
-        self._writable: dict[Key, str] = {}
-        """The pool of each setting that dra may write."""
-        self._expected: dict[Key, Setting] = {}
-        """Each setting as dra last left it. Only the write lane changes these two."""
+        self._reviewed: Holdings | None = None
+        self._retry_due_s = math.inf
+        self._writable = Writable()
 
     @abstractmethod
     def _describe(self, pools: tuple[PoolFacts, ...], cgroup: str | None) -> Host:
@@ -56,7 +71,18 @@ class DirectBackend(CgroupV2Backend):
         """Why dra cannot manage this existing cgroup, and the fix."""
 
     @abstractmethod
-    def _file(self, cgroup: str, resource: Resource) -> Path: ...
+    def _why_leave_alone(self, pool: Pool) -> str | None:
+        """What somebody else does to this cgroup, so that dra should only measure it."""
+
+    @abstractmethod
+    def _why_no_weight(self, cgroup: str) -> str | None: ...
+
+    @abstractmethod
+    def _own_cgroup(self) -> Path:
+        """Where the cpu controller has dra, below the mount."""
+
+    @abstractmethod
+    def file(self, cgroup: str, control: Control) -> Path: ...
 
     @abstractmethod
     def _usable_cpus(self, folder: Path) -> frozenset[int]: ...
@@ -81,31 +107,59 @@ class DirectBackend(CgroupV2Backend):
 
     def attach(self, config: Config) -> Host:
         host, self._unusable, self._parents = self._survey(config)
-        pools = {facts.name: config.pools[facts.name] for facts in host.pools}
-        writable = {
-            key: name
-            for name, pool in pools.items()
-            if config.writes_to(name) and name not in self._unusable
-            for key in _keys(pool)
-        }
+        cgroups = {facts.name: config.pools[facts.name].cgroup or "" for facts in host.pools}
+        usable = {facts.name: cgroups[facts.name] for facts in host.pools if not facts.stood_down}
+        rivalled = {name: cgroup for name, cgroup in cgroups.items() if self._rival_of(cgroup)}
+        writable = Writable.of(config, usable | rivalled)
         if self._config is None:
-            self._require_access(writable)
+            self._require_access(key for key in writable.keys if key[1] != "weight")
         self._worker.finish(partial(self._take_over, config, writable))
+        host = self._as_it_is_now(host)
         targets = [
-            Target(name, below(self._roots.mount, pool.cgroup or ""), pool.memory is not None)
-            for name, pool in pools.items()
+            Target(name, below(self._roots.mount, cgroup), config.pools[name].memory is not None)
+            for name, cgroup in cgroups.items()
         ]
         self._watch(host, targets)
-        self._reviewed = self._sampler.holdings
+        self._reviewed = None
         return host
 
+    def retake(self) -> None:
+        if owned := self._owned_if_readable():
+            owned.forget_rivals(owned.rivals)
+
     def restore(self, keep_cpus: bool = False) -> None:
+        roots = recorded_roots(recorded_originals(self._state_dir), self._roots)
+        if self._config is None and roots != self._roots:
+            with closing(type(self)(self._state_dir, roots)) as where_it_ran:
+                return where_it_ran._restore(keep_cpus)
+        return self._restore(keep_cpus)
+
+    def _restore(self, keep_cpus: bool) -> None:
         self._worker.cancel()
-        self._worker.finish(
-            lambda: self._put_back(
-                key for key in self._undo.originals if not (keep_cpus and key[1] == "cpu")
-            )
-        )
+        self._worker.finish(partial(self._owned.restore, keep_cpus))
+
+    @cached_property
+    def _owned(self) -> OwnedFiles:
+        return OwnedFiles(self._undo, self._on_rival, self._roots, self)
+
+    @cached_property
+    def _pinning(self) -> Pinning:
+        return Pinning(self._roots, self._state_dir)
+
+    def _owned_if_readable(self) -> OwnedFiles | None:
+        with suppress(PermissionError, DraError):  # Without root, or beside another backend.
+            return self._owned
+        return None
+
+    def _rival_of(self, cgroup: str) -> str | None:
+        owned = self._owned_if_readable()
+        return owned.why_left_alone(cgroup) if owned else None
+
+    def _on_rival(self, cgroup: str, why: str | None) -> None:
+        for name, pool in self._config.pools.items() if self._config else ():
+            if pool.cgroup == cgroup:
+                self._worker.tell(second_writer(name, why))
+        self._note_host_change()
 
     def _survey(
         self, config: Config
@@ -118,9 +172,7 @@ class DirectBackend(CgroupV2Backend):
                 unusable[name] = obstacle
             if not exists:
                 continue
-            why = self._stood_down.get(name, obstacle)
-            ceiling = self._original_ceiling(pool.cgroup or "") if pool.memory else None
-            facts.append(PoolFacts(name, memory_ceiling_bytes=ceiling, stood_down=why))
+            facts.append(self._facts(name, pool, obstacle))
             parent = below(self._roots.mount, pool.cgroup or "").parent
             if pool.cpus and parent not in parents:
                 parents[parent] = self._usable_cpus(parent)
@@ -134,11 +186,45 @@ class DirectBackend(CgroupV2Backend):
             )
             unusable |= {pool.name: apart for pool in facts}
             facts = [PoolFacts(pool.name, stood_down=apart) for pool in facts]
-        return (
-            Host(cpus or host.cpus, host.memory_bytes, tuple(facts), lacks=host.lacks),
-            unusable,
-            parents,
+        shared = [config.pools[pool.name] for pool in facts if config.shares(pool.name)]
+        lacks = dict.fromkeys((*host.lacks, *filter(None, map(self._why_no_idle_class, shared))))
+        host = Host(cpus or host.cpus, host.memory_bytes, tuple(facts), lacks=tuple(lacks))
+        return host, unusable, parents
+
+    def _facts(self, name: str, pool: Pool, obstacle: str | None) -> PoolFacts:
+        cgroup = pool.cgroup or ""
+        high = self._original_value((cgroup, "memory")) if pool.memory else None
+        facts = PoolFacts(
+            name,
+            memory_ceiling_bytes=None if high is None else self._memory_ceiling(cgroup, high),
+            stood_down=self._rival_of(cgroup) or obstacle or self._why_leave_alone(pool),
+            allowed_cpus=parse_cpu_list(self._original_value((cgroup, "cpu")) or ""),
         )
+        if self._why_no_weight(cgroup):
+            return facts
+        folder, inside = self.file(cgroup, "weight").parent, Path(cgroup.lstrip("/"))
+        return replace(
+            facts,
+            ancestors=weights.ancestors_of(folder.parents[len(inside.parts) - 1], folder),
+            can_weigh=True,
+            can_idle=not (
+                self._why_no_idle_class(pool) or self._own_cgroup().is_relative_to(inside)
+            ),
+        )
+
+    def _why_no_idle_class(self, pool: Pool) -> str | None:
+        if why := self._why_no_weight(pool.cgroup or ""):
+            return why
+        idle = self.file(pool.cgroup or "", "weight").with_name("cpu.idle")
+        return None if idle.exists() else weights.NO_IDLE_CLASS
+
+    def _as_it_is_now(self, host: Host) -> Host:
+        assert self._config
+        pools = self._config.pools
+        if not self._parents_meet():
+            return host
+        facts = (self._facts(p.name, pools[p.name], self._unusable.get(p.name)) for p in host.pools)
+        return replace(host, pools=tuple(facts))
 
     def _condition(self, pool: Pool, writes: bool) -> tuple[bool, str | None]:
         """Whether the pool exists, and what stands in dra's way."""
@@ -156,24 +242,18 @@ class DirectBackend(CgroupV2Backend):
         hint = f"Did you mean {meant!r}? Otherwise create it" if meant else "Create it"
         return f"there is no cgroup {str(folder)!r}. {hint}, or set `optional: true`."
 
-    def _original_ceiling(self, cgroup: str) -> int | None:
-        live = read_setting(self._file(cgroup, "memory"))
-        if live is None:
-            return None
-        original = self._originals().get((cgroup, "memory"))
-        same = original and original.values["inode"] == live.inode
-        return self._memory_ceiling(
-            cgroup, original.values["text"] if original and same else live.text
-        )
-
-    def _originals(self) -> Mapping[Key, Original]:
-        try:
-            return self._undo.originals
-        except PermissionError:  # A dry run or a check without root.
-            return {}
+    def _original_value(self, key: Key) -> str | None:
+        """What the administrator set, whether or not dra has replaced it since."""
+        owned = self._owned_if_readable()
+        claim = owned.claims.get(key) if owned else None
+        with suppress(OSError):
+            if live := read_file(self.file(*key)):
+                same = claim and claim.original.values["inode"] == live.inode
+                return claim.original.value if claim and same else live.text
+        return None
 
     def _require_access(self, keys: Iterable[Key]) -> None:
-        for file in (self._file(*key) for key in keys):
+        for file in (self.file(*key) for key in keys):
             if not os.access(file, os.W_OK):
                 raise NoPermissionError(
                     f"dra may not write {file}. Run it as root or as the cgroup's owner, with the "
@@ -189,158 +269,122 @@ class DirectBackend(CgroupV2Backend):
             exists, now = self._condition(config.pools[name], config.writes_to(name))
             if exists != (name in self._folders) or (now != obstacle and self._parents_meet()):
                 self._host_changed = True
-        before, self._reviewed = self._reviewed, self._sampler.holdings
-        if before is not self._reviewed and (suspects := self._unexpected(config, before)):
-            self._worker.run(partial(self._look_for_rivals, suspects), writing=True)
+        if owned := self._owned_if_readable():
+            owned.review_rivals()
+            changed = self._reviewed is not self._sampler.holdings
+            if (changed or time.monotonic() >= self._retry_due_s) and not self._worker.writing:
+                self._reviewed, self._retry_due_s = self._sampler.holdings, math.inf
+                if suspects := [key for key in self._writable.keys if self._has_drifted(key)]:
+                    # The loop must not write over a value before it is known whose it is.
+                    self._worker.run(partial(self._look_for_rivals, suspects), writing=True)
 
     def _parents_meet(self) -> bool:
         return not self._parents or bool(frozenset.intersection(*self._parents.values()))
 
-    def _unexpected(self, config: Config, before: Holdings) -> list[Key]:
-        """Settings that have changed to something that dra did not write."""
-        now, changed = self._reviewed, dict[Key, str]()
-        for row, name in enumerate(self._folders):
-            cgroup = config.pools[name].cgroup or ""
-            if now.cpus[row] != before.cpus[row]:
-                changed[cgroup, "cpu"] = format_cpu_list(now.cpus[row])
-            if now.memory_limit_bytes[row] != before.memory_limit_bytes[row]:
-                changed[cgroup, "memory"] = str(now.memory_limit_bytes[row])
-        unknown = Setting("", "")
-        return [
-            key
-            for key, text in changed.items()
-            if key in self._writable and self._expected.get(key, unknown).text != text
-        ]
+    def _has_drifted(self, key: Key) -> bool:
+        if (claim := self._owned.claims.get(key)) is None:
+            return False
+        with suppress(OSError):
+            return self._owned.read_live(key) != (claim.original.values["inode"], claim.value)
+        return True
 
     def _reclaim(self, shrink: ShrinkMemory, cancelled: Callable[[], bool]) -> None:
-        super()._reclaim(shrink, lambda: cancelled() or shrink.pool not in self._writable.values())
+        def is_barred() -> bool:
+            pool = self._config.pools.get(shrink.pool) if self._config else None
+            key = (pool.cgroup or "" if pool else "", "memory")
+            return key not in self._writable.keys or bool(self._rival_of(key[0]))
+
+        super()._reclaim(shrink, lambda: cancelled() or is_barred())
 
     # The rest runs on the write lane.
 
-    def _take_over(self, config: Config, writable: dict[Key, str]) -> None:
-        self._config = config
+    def _take_over(self, config: Config, writable: Writable) -> None:
         if os.access(self._state_dir, os.W_OK):
-            self._let_go(key for key in self._originals() if key not in writable)
-        self._writable = writable
-        self._expected = {key: self._expected[key] for key in self._expected.keys() & writable}
-        for key in writable.keys() - self._expected.keys():
-            # Whoever has just made a cgroup may be about to give it its first CPUs.
-            if (live := read_setting(self._file(*key))) and live.text:
-                self._expected[key] = live
+            owned = self._owned
+            owned.attached = True
+            for key in writable.keys - self._writable.keys:
+                # What was set while no dra was watching is no rival's value, but the new original.
+                with suppress(OSError):
+                    owned.audit(key, contest=False)
+            self._writable = writable
+            self._let_go()
+        self._config, self._writable = config, writable
 
     def _look_for_rivals(self, keys: list[Key]) -> None:
         for key in keys:
-            live = self._read_unless_rivalled(key)
+            try:
+                self._audit(key)
+            except Exception as error:
+                self._retry_due_s = time.monotonic() + _RETRY_GAP_S
+                self._worker.tell_upkeep_failed(error)
+
+    def _audit(self, key: Key) -> None:
+        if self._owned.audit(key) is not Finding.OURS:
             # A cgroup that came back new may have new limits of the administrator's.
-            if live is None or key not in self._expected:
-                self._note_host_change()
+            self._note_host_change()
+            self._let_go()
 
-    def _read_unless_rivalled(self, key: Key) -> Setting | None:
-        """The live setting. If it is someone else's, it stays theirs, and so does the pool."""
-        file = self._file(*key)
-        live, expected = read_setting(file), self._expected.get(key)
-        if live is None or expected is None or live.inode != expected.inode:
-            self._expected.pop(key, None)
-            return live
-        if live == expected or (key[1] == "cpu" and self._unplugged(expected.text, live.text)):
-            self._expected[key] = live
-            return live
-        del self._expected[key]
-        self._undo.forget([key])
-        if (pool := self._writable.get(key)) and pool not in self._stood_down:
-            self._stand_down(pool, f"something else set {file} to {live.text or 'nothing'}")
-            # Nobody would raise a limit of dra's from now on.
-            self._let_go([(key[0], "memory")])
-        return None
-
-    def _unplugged(self, before: str, now: str) -> bool:
-        """Version 1 drops a CPU that goes offline from every cpuset."""
-        online = parse_cpu_list((self._roots.sysfs / "devices/system/cpu/online").read_text())
-        return parse_cpu_list(now) == parse_cpu_list(before) & online
+    def _let_go(self) -> None:
+        owned = self._owned
+        try:
+            owned.release(
+                lambda k: self._writable.is_surplus(owned.claims[k], k[0] in owned.rivals)
+            )
+        except DraError as error:
+            self._worker.tell(Event("restore_failed", str(error), level="error"))
 
     def _apply(self, write: Write) -> None:
         assert self._config
         folder = self._folder(write.pool)
         cgroup = self._config.pools[write.pool].cgroup or ""
-        key: Key = (cgroup, "cpu" if isinstance(write, SetCpus) else "memory")
-        if key not in self._writable:
+        key: Key = (cgroup, control_of(write))
+        if key not in self._writable.keys:
             raise DraError("the policy does not let dra write this setting")
-        live = self._read_unless_rivalled(key)
-        if live is None:
-            raise DraError(self._stood_down.get(write.pool, "its cgroup or controller is gone"))
+        self._audit(key)
+        if why := self._rival_of(cgroup):
+            raise DraError(why)
         if isinstance(write, SetCpus):
             usable = self._usable_cpus(folder.parent)
             # The kernel would take these, and then run the pool on all its parent's CPUs.
             if not write.cpus or not write.cpus <= usable:
                 raise DraError(f"it can have only some of CPUs {format_cpu_list(usable)}")
-        original = self._undo.originals.get(key)
-        if original is None or original.values["inode"] != live.inode:
-            self._undo.revise([Original(*key, live._asdict())])
-        try:
+        self._owned.take(key)
+        with self._owned.writing([key], fence=not self._writable.split):
             if isinstance(write, SetCpus):
-                self._write_cpus(cgroup, write.cpus)
+                with self._pinning.kept([folder]):
+                    self._write_cpus(cgroup, write.cpus)
+                if (granted := self._usable_cpus(folder)) != write.cpus:
+                    raise DraError(f"the kernel gave it CPUs {format_cpu_list(granted)} instead")
+            elif isinstance(write, SetWeight):
+                in_shares = self.file(*key).name == "cpu.shares" and write.weight != IDLE
+                number = weights.shares_for(write.weight) if in_shares else write.weight
+                self._write_weight(cgroup, weights.weight_text(number))
             else:
                 self._write_memory(cgroup, write)
-        finally:
-            if written := read_setting(self._file(*key)):
-                self._expected[key] = written
-        if isinstance(write, SetCpus) and (granted := self._usable_cpus(folder)) != write.cpus:
-            raise DraError(f"the kernel gave it CPUs {format_cpu_list(granted)} instead")
 
-    def _let_go(self, keys: Iterable[Key]) -> None:
-        try:
-            self._put_back(keys)
-        except DraError as error:
-            self._worker.tell(Event("restore_failed", str(error), level="error"))
-
-    def _put_back(self, keys: Iterable[Key]) -> None:
-        """Memory goes first. A cpuset may be refused until a sibling has let go of its CPUs."""
-        left = sorted(keys, key=lambda key: key[1] == "cpu")
-        while left:
-            failures = {}
-            for key in left:
+    def put_back(self, original: Original) -> None:
+        cgroup = original.target
+        if original.resource == "memory":
+            self._write_memory(cgroup, original.value)
+        elif original.resource == "weight":
+            self._write_weight(cgroup, original.value)
+        else:
+            folder, cpus = below(self._roots.mount, cgroup), parse_cpu_list(original.value)
+            with self._pinning.kept([folder]):
                 try:
-                    self._put_one_back(key)
-                except (OSError, DraError) as error:
-                    failures[key] = error
-            self._undo.forget(key for key in left if key not in failures)
-            if len(failures) == len(left):
-                raise _restore_error(failures)
-            left = list(failures)
+                    self._write_cpus(cgroup, cpus, restoring=True)
+                except OSError as error:
+                    if error.errno not in _NO_LONGER_POSSIBLE:
+                        raise
+                    usable = self._usable_cpus(folder.parent)
+                    self._write_cpus(cgroup, cpus & usable or usable, restoring=True)
 
-    def _put_one_back(self, key: Key) -> None:
-        original = self._undo.originals.get(key)
-        live = original and self._read_unless_rivalled(key)
-        if original and live and live.inode == original.values["inode"]:
-            self._expected.pop(key, None)
-            if key[1] == "memory":
-                self._write_memory(key[0], original.values["text"])
-            else:
-                self._restore_cpus(key[0], parse_cpu_list(original.values["text"]))
-
-    def _restore_cpus(self, cgroup: str, cpus: frozenset[int]) -> None:
-        try:
-            self._write_cpus(cgroup, cpus, restoring=True)
-        except OSError as error:
-            if error.errno not in _NO_LONGER_POSSIBLE:
-                raise
-            usable = self._usable_cpus(below(self._roots.mount, cgroup).parent)
-            self._write_cpus(cgroup, cpus & usable or usable, restoring=True)
-
-
-_NO_LONGER_POSSIBLE = (errno.ENOSPC, errno.EACCES, errno.EINVAL)
-"""A cpuset with tasks cannot be empty again; under version 1 it cannot exceed its parent."""
-
-
-def _keys(pool: Pool) -> list[Key]:
-    managed: dict[Resource, object] = {"cpu": pool.cpus, "memory": pool.memory}
-    return [(pool.cgroup or "", resource) for resource, limits in managed.items() if limits]
-
-
-def _restore_error(failures: Mapping[Key, Exception]) -> DraError:
-    causes = "; ".join(
-        getattr(error, "strerror", None) or str(error) for error in failures.values()
-    )
-    denied = all(isinstance(error, PermissionError) for error in failures.values())
-    kind = NoPermissionError if denied else DraError
-    return kind(f"Some settings are not restored: {causes}. Run `dra restore` again as root.")
+    def _write_weight(self, cgroup: str, text: str) -> None:
+        """The kernel takes no weight in the idle class, and resets the weight on leaving it."""
+        file = self.file(cgroup, "weight")
+        idle = file.with_name("cpu.idle")
+        if text == IDLE_CLASS:
+            return write_checked(idle, "1")
+        if read_once(idle).startswith(b"1"):
+            write_checked(idle, "0")
+        return write_checked(file, text)

@@ -1,5 +1,6 @@
 """Where cgroup files are, and how one setting is read and written."""
 
+import errno
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ class UnheededError(DraError):
     """The kernel accepted a write, and shows something else."""
 
 
-class Setting(NamedTuple):
+class FileValue(NamedTuple):
     inode: str
     """A cgroup that is made again under the same name has new files."""
     text: str
@@ -47,16 +48,18 @@ def below(mount: Path, cgroup: str) -> Path:
     return folder
 
 
-def read_setting(file: Path) -> Setting | None:
-    """None if the cgroup or its controller is gone."""
+def read_file(file: Path) -> FileValue | None:
+    """None if the cgroup or its controller is gone. Any other trouble is raised."""
     try:
         with file.open("rb", buffering=0) as opened:
-            return Setting(str(os.fstat(opened.fileno()).st_ino), opened.read().decode().strip())
-    except OSError:
-        return None
+            return FileValue(str(os.fstat(opened.fileno()).st_ino), opened.read().decode().strip())
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENODEV, errno.ENOTDIR):
+            return None
+        raise OSError(error.errno, f"cannot read {file}: {error.strerror}") from error
 
 
-def write_setting(file: Path, text: str) -> None:
+def write_file(file: Path, text: str) -> None:
     try:
         descriptor = os.open(file, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW)
         try:
@@ -68,6 +71,6 @@ def write_setting(file: Path, text: str) -> None:
 
 
 def write_checked(file: Path, text: str) -> None:
-    write_setting(file, text)
-    if (live := read_setting(file)) and live.text != text:
+    write_file(file, text)
+    if (live := read_file(file)) and live.text != text:
         raise UnheededError(f"{file} reads {live.text} after writing {text}")

@@ -15,6 +15,8 @@ class Roots(Struct, frozen=True):
     mount: Path = Path("/sys/fs/cgroup")
     proc: Path = Path("/proc")
     sysfs: Path = Path("/sys")
+    root: Path = Path("/")
+    """Of /boot, /etc and /run."""
 
     def boot_id(self) -> str:
         return (self.proc / "sys/kernel/random/boot_id").read_text().strip()

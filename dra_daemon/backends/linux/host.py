@@ -1,16 +1,16 @@
 """What a Linux host has to share out, and what it cannot measure."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from dra_daemon.backends.interface import Host, PoolFacts
 from dra_daemon.backends.linux.files import Roots, limit_bytes, read_once
-from dra_daemon.backends.linux.memory import HostMemory
+from dra_daemon.backends.linux.memory import host_memory_bytes
 from dra_daemon.backends.linux.topology import read_cpus
 
 
 def describe_host(roots: Roots, pools: tuple[PoolFacts, ...], lacks: tuple[str, ...] = ()) -> Host:
-    memory = HostMemory.parse(read_once(roots.proc / "meminfo"))
-    return Host(read_cpus(roots.sysfs), memory.total_bytes, pools, lacks=lacks)
+    return Host(read_cpus(roots.sysfs), host_memory_bytes(roots.proc), pools, lacks=lacks)
 
 
 def missing_measurements(roots: Roots, folder: Path | None) -> tuple[str, ...]:
@@ -33,3 +33,23 @@ def memory_ceiling_bytes(folder: Path, original_high_bytes: int | None) -> int |
     """The lower of the administrator's two limits."""
     limits = (original_high_bytes, limit_bytes(read_once(folder / "memory.max")))
     return min((limit for limit in limits if limit is not None), default=None)
+
+
+def own_cgroup(roots: Roots, controller: str = "") -> Path:
+    """Where this process runs, below the mount. Version 2 is listed with no controller."""
+    for line in read_once(roots.proc / "self/cgroup").decode(errors="replace").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            return Path(path.lstrip("/"))
+    return Path()
+
+
+def why_no_memory_limit(folder: Path, lifelines: Mapping[Path, str]) -> str | None:
+    """`lifelines` are the cgroups of all that dra needs in order to let go, each with its name."""
+    for cgroup, name in lifelines.items():
+        if cgroup.is_relative_to(folder):
+            return (
+                f"{name} runs in this pool, so a leak here would freeze what dra needs in order "
+                "to lift the limit. Remove `memory:`, or make pools of the workloads inside it."
+            )
+    return None

@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from dra_daemon.backends.interface import Cpu
+from dra_daemon.backends.linux.cgroup import ancestry
+from dra_daemon.backends.linux.files import Roots
 from dra_daemon.units import parse_cpu_list
 
 
@@ -24,6 +26,37 @@ def read_cpus(sysfs: Path = Path("/sys")) -> tuple[Cpu, ...]:
         core = min(_cpu_list(folder / "topology/thread_siblings_list"), default=cpu)
         cpus.append(Cpu(cpu, core, caches[cpu], nodes.get(cpu, 0)))
     return tuple(cpus)
+
+
+def shareable_cpus(roots: Roots) -> frozenset[int]:
+    return _cpu_list(roots.sysfs / "devices/system/cpu/online") - set_apart_cpus(roots)
+
+
+def set_apart_cpus(roots: Roots) -> frozenset[int]:
+    """By `isolcpus`, or in a cpuset partition."""
+    return _cpu_list(roots.sysfs / "devices/system/cpu/isolated") | _partitioned_cpus(roots)
+
+
+def grantable_cpus(roots: Roots) -> frozenset[int]:
+    """The widest list that leaves partitions whole. It covers CPUs that come online later."""
+    return _cpu_list(roots.sysfs / "devices/system/cpu/possible") - _partitioned_cpus(roots)
+
+
+def is_partition(folder: Path) -> bool:
+    return _read(folder / "cpuset.cpus.partition").strip() not in ("", "member")
+
+
+def why_in_partition(mount: Path, folder: Path) -> str | None:
+    if partition := next(filter(is_partition, ancestry(mount, folder)[:-1]), None):
+        return f"/{partition.relative_to(mount)} is a cpuset partition, whose CPUs are set apart"
+    return None
+
+
+def _partitioned_cpus(roots: Roots) -> frozenset[int]:
+    """The root cgroup has every online CPU but those."""
+    if not (left := _cpu_list(roots.mount / "cpuset.cpus.effective")):
+        return frozenset()
+    return _cpu_list(roots.sysfs / "devices/system/cpu/online") - left
 
 
 def _last_level_cache(cpu_folder: Path) -> frozenset[int]:

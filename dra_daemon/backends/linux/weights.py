@@ -1,13 +1,14 @@
 """Kernel weights: what a cgroup has, and whether this host lets dra set one."""
 
 import gzip
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 
 from dra_daemon.backends.interface import DEFAULT_WEIGHT, IDLE, Ancestor
-from dra_daemon.backends.linux.cgroup import ancestry
+from dra_daemon.backends.linux.cgroup import WeightFiles, ancestry
 from dra_daemon.backends.linux.files import Roots, read_once
+from dra_daemon.backends.undo import IDLE_CLASS
 
 _IDLE_CLASS_SINCE = (5, 15)
 _DEFAULT_SHARES = 1024
@@ -16,7 +17,7 @@ NO_CPU_CONTROLLER = f"This host has no cpu controller, {FENCES_ONLY} Enable it f
 REALTIME_GROUPS = (
     "This kernel is built with RT_GROUP_SCHED, where switching the cpu controller on denies "
     f"services realtime priority, {FENCES_ONLY} If none needs it, switch the controller on "
-    "yourself, as with `systemctl set-property UNIT CPUWeight=100` on each pool."
+    "for the pools yourself, as `CPUWeight=100` does for a unit."
 )
 NO_IDLE_CLASS = (
     "This kernel has no idle class for cgroups, so the lightest pool gets a low weight instead. "
@@ -26,13 +27,13 @@ NO_IDLE_CLASS = (
 
 def read_weight(folder: Path) -> int | None:
     """Under either cgroup version. None where the cpu controller is off."""
-    if read_once(folder / "cpu.idle").startswith(b"1"):
-        return IDLE
-    if weight := read_once(folder / "cpu.weight"):
-        return int(weight)
-    if shares := read_once(folder / "cpu.shares"):
-        return max(round(int(shares) * DEFAULT_WEIGHT / _DEFAULT_SHARES), 1)
-    return None
+    version_1 = ("cpu.shares", _DEFAULT_SHARES) if (folder / "cpu.shares").exists() else ()
+    with closing(WeightFiles(folder, *version_1)) as files:
+        return files.read()
+
+
+def weight_text(weight: int) -> str:
+    return IDLE_CLASS if weight == IDLE else str(weight)
 
 
 def shares_for(weight: int) -> int:
@@ -59,7 +60,7 @@ def schedules_realtime_by_group(roots: Roots) -> bool:
     """Only the kernel's build options show it. Where they cannot be read, it is taken for off."""
     options = []
     with suppress(OSError):
-        options = Path(f"/boot/config-{roots.kernel_release()}").read_bytes().splitlines()
+        options = (roots.root / f"boot/config-{roots.kernel_release()}").read_bytes().splitlines()
     with suppress(OSError):
         options = gzip.decompress((roots.proc / "config.gz").read_bytes()).splitlines()
     arguments = read_once(roots.proc / "cmdline").split()
@@ -67,12 +68,3 @@ def schedules_realtime_by_group(roots: Roots) -> bool:
         return False
     off_by_default = b"CONFIG_RT_GROUP_SCHED_DEFAULT_DISABLED=y" in options
     return not off_by_default or b"rt_group_sched=1" in arguments
-
-
-def own_cgroup(roots: Roots, controller: str = "") -> Path:
-    """Where this process runs, below the mount. Version 2 is listed with no controller."""
-    for line in read_once(roots.proc / "self/cgroup").decode(errors="replace").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controller in controllers.split(","):
-            return Path(path.lstrip("/"))
-    return Path()

@@ -18,12 +18,14 @@ from dra_daemon.backends.interface import (
     MemorySample,
     Sample,
     SetCpus,
+    SetMemoryLimit,
+    ShrinkMemory,
     Wake,
     Write,
 )
-from dra_daemon.backends.notices import stood_down
+from dra_daemon.backends.notices import second_writer
 from dra_daemon.backends.solaris import survey
-from dra_daemon.backends.solaris.cap_writer import CapWriter
+from dra_daemon.backends.solaris.cap_writer import CapWriter, target_of
 from dra_daemon.backends.solaris.caps import RCAP_SERVICE, Capped, Usage, read_usage
 from dra_daemon.backends.solaris.commands import TIMEOUT_S, CommandError, Commands
 from dra_daemon.backends.solaris.cpu_writer import CpuWriter
@@ -51,7 +53,6 @@ class SolarisBackend:
         self._psets: Mapping[str, Pset] = {}
         self._pools: dict[str, str] = {}
         self._capped: dict[str, Capped] = {}
-        self._stood_down: dict[str, str] = {}
         self._attached_to: object = None
         self._observing: str | None = None
         self._holdings = Holdings((), ())
@@ -75,6 +76,10 @@ class SolarisBackend:
             self._complain("attach", error)
             self._host_changed = True
             return self._host
+
+    def retake(self) -> None:
+        for writer in (self._cpus, self._caps):
+            writer.forget_rivals(writer.rivals)
 
     def now_s(self) -> float:
         return time.monotonic()
@@ -147,15 +152,23 @@ class SolarisBackend:
 
     @cached_property
     def _cpus(self) -> CpuWriter:
-        return CpuWriter(self._commands, self._undo, self._stand_down)
+        return CpuWriter(self._commands, self._undo, self._on_rival)
 
     @cached_property
     def _caps(self) -> CapWriter:
-        return CapWriter(self._commands, self._undo, self._stand_down)
+        return CapWriter(self._commands, self._undo, self._on_rival)
 
     @cached_property
     def _meter(self) -> LoadMeter:
         return LoadMeter(self._commands)
+
+    @property
+    def _stood_down(self) -> dict[str, str]:
+        rivals = {**self._caps.rivals, **self._cpus.rivals} if self._pools else {}
+        return {pool: rivals[target].why for pool, target in self._targets() if target in rivals}
+
+    def _targets(self) -> list[tuple[str, str]]:
+        return [*self._pools.items(), *((p, target_of(c)) for p, c in self._capped.items())]
 
     def _read_psets(self) -> dict[str, Pset]:
         try:
@@ -183,7 +196,7 @@ class SolarisBackend:
 
         def take_over() -> None:
             caps.take_over(list(capped.values()), [capped[name] for name in live & capped.keys()])
-            cpus.take_over(psets_kept, psets)
+            cpus.take_over(psets_kept)
 
         self._worker.finish(take_over)
         psets = self._read_psets()
@@ -246,13 +259,19 @@ class SolarisBackend:
         psets = self._psets = read_psets(self._commands)
         if self._outline(psets) != self._attached_to:
             self._host_changed = True
-        expected = self._cpus.expected.items()
-        if not self._worker.writing and any(n in psets and psets[n].cpus != c for n, c in expected):
-            self._worker.run(lambda: self._attempt("pools", self._cpus.look_for_rivals), True)
+        if self._worker.writing:
+            return
+        if self._cpus.has_drifted(psets) or (self._cpus.rivals and psets != self._cpus.psets):
+            self._worker.run(lambda: self._attempt("pools", self._review_psets), True)
+
+    def _review_psets(self) -> None:
+        self._cpus.look_for_rivals()
+        self._cpus.review_rivals()
 
     def _review_memory(self) -> None:
         self._attempt("memory", self._caps.refresh)
-        if self._caps.unexpected() and not self._worker.writing:
+        self._caps.review_rivals()
+        if self._caps.has_drifted() and not self._worker.writing:
             self._worker.run(lambda: self._attempt("memory", self._caps.look_for_rivals), True)
         self._memory_due_s = time.monotonic() + self._memory_gap_s
 
@@ -282,9 +301,9 @@ class SolarisBackend:
     def _apply(self, writes: Sequence[Write]) -> Failure | None:
         """All CPUs move together and then all caps, since each step runs several commands."""
         moves = [write for write in writes if isinstance(write, SetCpus)]
-        limits = [write for write in writes if not isinstance(write, SetCpus)]
+        limits = [write for write in writes if isinstance(write, SetMemoryLimit | ShrinkMemory)]
         for write in writes:
-            known = self._pools if isinstance(write, SetCpus) else self._capped
+            known = self._pools if write in moves else self._capped if write in limits else ()
             if write.pool in self._stood_down or write.pool not in known:
                 return Failure(write, self._stood_down.get(write.pool, "it is not dra's to change"))
         for move in moves:
@@ -302,13 +321,11 @@ class SolarisBackend:
             return Failure(write, str(error))
         return None
 
-    def _stand_down(self, target: str | Capped, why: str) -> None:
-        for pool, own in (*self._pools.items(), *self._capped.items()):
-            if own == target and pool not in self._stood_down:
-                self._stood_down = {**self._stood_down, pool: why}
-                self._worker.tell(stood_down(pool, why))
-                self._host_changed = True
-                self._worker.announce()
+    def _on_rival(self, target: str, why: str | None) -> None:
+        for pool in (pool for pool, own in self._targets() if own == target):
+            self._worker.tell(second_writer(pool, why))
+            self._host_changed = True
+            self._worker.announce()
 
     def _attempt(self, topic: str, reading: Callable[[], object]) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jeepney import DBusAddress, HeaderFields, Message, MessageType, Properties, new_method_call
@@ -39,11 +40,20 @@ def version_call() -> Message:
     return Properties(_MANAGER).get("Version")
 
 
+def owner_call(cgroup: Path) -> Message:
+    """Answered with the `unit_path` of the nearest unit at or above the cgroup. It loads none."""
+    return manager_call("GetUnitByControlGroup", "s", f"/{cgroup}")
+
+
+def unit_path(unit: str) -> str:
+    label = re.sub(r"^\d|[^A-Za-z0-9]", lambda match: f"_{ord(match[0]):02x}", unit)
+    return f"{_PATH}/unit/{label}"
+
+
 def property_call(unit: str, name: str, of_type: bool = True) -> Message:
     """Cgroup properties belong to the interface of the unit's type, the rest to `Unit`."""
-    label = re.sub(r"^\d|[^A-Za-z0-9]", lambda match: f"_{ord(match[0]):02x}", unit)
     interface = unit.rpartition(".")[2].capitalize() if of_type else "Unit"
-    return Properties(DBusAddress(f"{_PATH}/unit/{label}", _NAME, f"{_NAME}.{interface}")).get(name)
+    return Properties(DBusAddress(unit_path(unit), _NAME, f"{_NAME}.{interface}")).get(name)
 
 
 class Bus:

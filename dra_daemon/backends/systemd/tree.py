@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -36,7 +36,7 @@ def running_units(mount: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     slices = [mount]
     while slices:
-        children = _children(slices.pop())
+        children = [child for child in _children(slices.pop()) if _is_in_place(mount, child)]
         found |= {unit_of(child): child for child in children if child.suffix in _WORKLOADS}
         slices += [child for child in children if child.suffix == ".slice"]
     return found
@@ -48,7 +48,7 @@ def slices_around(slice_name: str) -> tuple[str, ...]:
     return tuple("-".join(parts[:depth]) + ".slice" for depth in range(1, len(parts) + 1))
 
 
-def survey(mount: Path, pools: frozenset[str], around_pools: frozenset[str]) -> Layout:
+def survey(mount: Path, pools: Collection[str], around_pools: Collection[str]) -> Layout:
     levels = [mount]
     siblings: list[Path] = []
     foreign: list[Path] = []
@@ -56,14 +56,27 @@ def survey(mount: Path, pools: frozenset[str], around_pools: frozenset[str]) -> 
         for child in _children(level, leaving_out=pools):
             if unit_of(child) in around_pools:
                 levels.append(child)
-            elif child.suffix in _WORKLOADS:
+            elif child.suffix in _WORKLOADS and _is_in_place(mount, child):
                 siblings.append(child)
-            elif b"populated 1" in read_once(child / "cgroup.events"):
+            elif is_populated(child):
                 (siblings if child.suffix in _MOSTLY_EMPTY else foreign).append(child)
     return Layout(tuple(levels[1:]), tuple(siblings), tuple(foreign))
 
 
-def _children(folder: Path, leaving_out: frozenset[str] = frozenset()) -> list[Path]:
+def is_populated(folder: Path) -> bool:
+    return b"populated 1" in read_once(folder / "cgroup.events")
+
+
+@lru_cache(maxsize=1024)
+def _is_in_place(mount: Path, folder: Path) -> bool:
+    """A slice's name says which slice it is in. One found elsewhere is somebody's own folder."""
+    if folder.suffix != ".slice":
+        return True
+    parent = () if folder.parent == mount else (unit_of(folder.parent),)
+    return slices_around(unit_of(folder))[-2:-1] == parent
+
+
+def _children(folder: Path, leaving_out: Collection[str] = ()) -> list[Path]:
     try:
         with os.scandir(folder) as entries:
             names = sorted(entry.name for entry in entries if entry.is_dir())
@@ -78,7 +91,7 @@ def _child(folder: Path, name: str) -> Path:
     return folder / name
 
 
-class Doorbell:
+class CgroupWatcher:
     """An inotify descriptor, readable once a cgroup comes or goes in a watched folder."""
 
     def __init__(self) -> None:

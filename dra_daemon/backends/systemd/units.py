@@ -2,14 +2,22 @@
 
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeVar
 
-from dra_daemon.backends.systemd.bus import Bus, BusError, manager_call, property_call, version_call
-from dra_daemon.backends.systemd.tree import running_units, slices_around, unit_of
+from dra_daemon.backends.systemd.bus import (
+    Bus,
+    BusError,
+    manager_call,
+    owner_call,
+    property_call,
+    unit_path,
+    version_call,
+)
+from dra_daemon.backends.systemd.tree import is_populated, running_units, slices_around, unit_of
 from dra_daemon.backends.worker import in_background
 from dra_daemon.config.schema import OTHER, Config
 from dra_daemon.config.wording import closest, quoted
@@ -19,8 +27,6 @@ _TIMEOUT_S = 4.0
 _URGENT_TIMEOUT_S = 1.0
 _QUESTIONS = ("Id", "LoadState", "FragmentPath", "DropInPaths", "RequiredBy")
 
-Urgent: TypeAlias = Callable[[], bool]
-"""Whether the caller has a pool to rescue, and so cannot wait long for the bus."""
 _Answer = TypeVar("_Answer")
 
 
@@ -35,8 +41,27 @@ class Place(NamedTuple):
     """Why it cannot be started."""
 
 
+class Enquirer(NamedTuple):
+    """Asks systemd from the loop's thread."""
+
+    connect: Callable[[float], Bus]
+    is_urgent: Callable[[], bool]
+    """Whether the caller has a pool to rescue, and so cannot wait long for the bus."""
+
+    def ask(self, questions: Callable[[Bus], _Answer]) -> _Answer:
+        def converse() -> _Answer:
+            with closing(self.connect(_TIMEOUT_S)) as bus:
+                return questions(bus)
+
+        answer, started_s = in_background("enquire", converse), time.monotonic()
+        while wait([answer], 0.1).not_done:
+            if time.monotonic() - started_s > _URGENT_TIMEOUT_S and self.is_urgent():
+                raise BusError("timed out")
+        return answer.result()
+
+
 def locate(
-    config: Config, mount: Path, known: Mapping[str, Place], must_know: bool, urgent: Urgent
+    config: Config, mount: Path, known: Mapping[str, Place], must_know: bool, enquirer: Enquirer
 ) -> dict[str, Place]:
     """By pool. D-Bus is asked only about units that neither run nor are `known` from before."""
     running = running_units(mount)
@@ -52,7 +77,7 @@ def locate(
         if unit not in running and (unit not in known or (must_know and known[unit].fault))
     ]:
         try:
-            known = {**known, **_enquire(lambda bus: {u: _ask(bus, u) for u in unclear}, urgent)}
+            known = {**known, **enquirer.ask(lambda bus: {u: _ask(bus, u) for u in unclear})}
         except BusError:
             if must_know:
                 raise
@@ -83,11 +108,11 @@ def clashes(places: Mapping[str, Place]) -> dict[str, str]:
     return problems
 
 
-def check(config: Config, places: Mapping[str, Place], mount: Path, urgent: Urgent) -> None:
+def check(config: Config, places: Mapping[str, Place], mount: Path, enquirer: Enquirer) -> None:
     for name, place in places.items():
         pool = config.pools[name]
         if place.fault and not pool.optional:
-            match = closest(place.unit, _unit_names(mount, urgent) - {place.unit})
+            match = closest(place.unit, _unit_names(mount, enquirer) - {place.unit})
             fix = f"Did you mean {quoted(match)}?" if match else "See `systemctl list-units`."
             raise PolicyKeyError(
                 ("pools", name, "unit"),
@@ -103,24 +128,20 @@ def check(config: Config, places: Mapping[str, Place], mount: Path, urgent: Urge
         raise PolicyKeyError(("pools", name, "unit"), problem)
 
 
-def systemd_version(urgent: Urgent) -> int | None:
-    with suppress(BusError):
-        (reply,) = _enquire(lambda bus: bus.call([version_call()]), urgent)
-        if number := re.search(r"\d+", reply.value or ""):
-            return int(number[0])
-    return None
+def ask_version(bus: Bus) -> int | None:
+    (reply,) = bus.call([version_call()])
+    number = re.search(r"\d+", reply.value or "")
+    return int(number[0]) if number else None
 
 
-def _enquire(questions: Callable[[Bus], _Answer], urgent: Urgent) -> _Answer:
-    def converse() -> _Answer:
-        with closing(Bus(_TIMEOUT_S)) as bus:
-            return questions(bus)
-
-    answer, started_s = in_background("enquire", converse), time.monotonic()
-    while wait([answer], 0.1).not_done:
-        if time.monotonic() - started_s > _URGENT_TIMEOUT_S and urgent():
-            raise BusError("timed out")
-    return answer.result()
+def not_units(mount: Path, folders: Sequence[Path], bus: Bus) -> list[Path]:
+    """Those with tasks that are only named like a unit."""
+    owners = bus.call([owner_call(folder.relative_to(mount)) for folder in folders])
+    return [
+        folder
+        for folder, owner in zip(folders, owners, strict=True)
+        if owner.value not in (None, unit_path(unit_of(folder))) and is_populated(folder)
+    ]
 
 
 def _ask(bus: Bus, unit: str) -> Place:
@@ -137,10 +158,10 @@ def _ask(bus: Bus, unit: str) -> Place:
     return Place(real_name or unit, slices_around(parent or "-.slice"), None, fault)
 
 
-def _unit_names(mount: Path, urgent: Urgent) -> set[str]:
+def _unit_names(mount: Path, enquirer: Enquirer) -> set[str]:
     names = set(running_units(mount))
     call = manager_call("ListUnitFilesByPatterns", "asas", [], ["*.slice", "*.service"])
     with suppress(BusError):
-        (files,) = _enquire(lambda bus: bus.call([call]), urgent)
+        (files,) = enquirer.ask(lambda bus: bus.call([call]))
         names |= {Path(path).name for path, _ in files.value or ()}
     return names
