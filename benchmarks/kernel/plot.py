@@ -1,7 +1,6 @@
 """Each scenario's cost beside the best control's, and one fence as it follows load."""
 
 import numpy as np
-import suite
 from contenders import FENCES
 from matplotlib.figure import Figure
 from tables import Results
@@ -27,7 +26,7 @@ def draw(names, path):
 
     record = results[0].records["dra"][0]
     *services, batch = record.run.scenario.pools
-    seconds = np.arange(suite.SCORED_S[1] + 1)
+    seconds = np.arange(record.run.seconds + 1)
     used = sum(np.diff(record.used_s(pool)) for pool in services)
     timeline.stairs(used, seconds, fill=True, color="#f0b860", label="the services use")
     clear = record.run.scenario.cpus - record.cpu_counts(batch)[1:]

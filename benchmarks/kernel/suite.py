@@ -5,8 +5,8 @@ from guests import Run
 from scenarios import ALL
 
 SCORED_S = (48, 60)
-"""dra starts at 0, knowing nothing. The others learn nothing, and only need queues to form."""
-LEAD_IN_S = {"dra": SCORED_S[0], "dra-prior": 12}
+"""dra starts a while before, knowing nothing. The others learn nothing, and only need queues to form."""
+LEAD_IN_S = {"dra": 36, "dra-prior": 12}
 SEEDS = {"6.12": (1, 2, 3), "6.1": (1,)}
 EVERYONE = (*contenders.CONTROLS, *contenders.FENCES, *contenders.DRA)
 

@@ -45,7 +45,7 @@ class WeightFiles:
         return max(round(int(weight) * self._scale), 1) if weight else None
 
     def present(self) -> list[KeptFile]:
-        return [file for file in (self._weight, self._idle) if file.text]
+        return [file for file in (self._weight, self._idle) if file.descriptor >= 0]
 
     def close(self) -> None:
         self._weight.close()
@@ -100,7 +100,7 @@ class Cgroup:
     def setting_files(self, with_memory: bool) -> list[KeptFile]:
         """Those just read. A controller that comes or goes shows in the first."""
         self._controllers.read()
-        inherited = [file for file in self._effective if file.text][:1]
+        inherited = [file for file in self._effective if file.descriptor >= 0][:1]
         return [self._controllers, *inherited, *self._weight.present(), *[self._high] * with_memory]
 
     def close(self) -> None:
