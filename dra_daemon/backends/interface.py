@@ -162,6 +162,8 @@ class Sample(Struct, frozen=True):
     events: tuple[Event, ...] = ()
     host_changed: bool = False
     """`Host` is out of date: the loop attaches again."""
+    started: frozenset[str] = frozenset()
+    """Exclusive pools in which a service has begun to start, which also ends a `wait`."""
 
 
 class Wake(Enum):

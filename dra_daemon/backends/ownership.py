@@ -61,6 +61,9 @@ class Ownership(ABC):
     @abstractmethod
     def _describe_rival(self, original: Original) -> str: ...
 
+    def refresh(self) -> None:  # noqa: B027 (most read each setting when asked)
+        """Read anew whatever `_read` answers from."""
+
     def claim(self, originals: Iterable[Original]) -> None:
         """Make sure that each is on disk. After an `OSError`, none of them may be replaced."""
         new = {original.key: original for original in originals}
@@ -87,6 +90,7 @@ class Ownership(ABC):
         try:
             yield
         finally:
+            self.refresh()
             for key in claimed:
                 self.amend(key, value=self._read(self.claims[key].original))
 
@@ -154,6 +158,8 @@ class Ownership(ABC):
     def _examine(self, claim: Claim) -> Finding:
         if (live := self._read(claim.original)) is None:
             return Finding.GONE
+        if claim.value is None:
+            self.amend(claim.original.key, value=live)
         return Finding.OURS if claim.value in (None, live) else Finding.TAKEN
 
     def _is_unset(self, original: Original) -> bool:

@@ -50,6 +50,17 @@ def test_a_restore_that_does_not_take_fails_and_keeps_the_record(stage, trouble)
     assert (stage.settings(), stage.systemd.drop_in_names()) == (before, [])
 
 
+def test_the_idle_class_ends_even_if_systemd_takes_no_write(stage):
+    write(stage.attach(**SHARING)[0], SetWeight("batch", IDLE))
+    stage.systemd.refused.add("SetUnitProperties")
+    with pytest.raises(DraError, match="CPUWeight"):
+        stage.open().restore(keep_cpus=True)
+    assert stage.weight("batch") != IDLE
+    stage.systemd.refused.clear()
+    stage.open().restore()
+    assert (stage.weight("batch"), stage.systemd.drop_in_names()) == (100, [])
+
+
 def test_an_original_list_with_cpus_that_the_host_lacks_is_restored_as_far_as_it_goes(stage):
     stage.systemd.set_property("web.slice", "AllowedCPUs", "2-63")
     stage.split(*stage.attach())
@@ -180,3 +191,19 @@ def test_a_weight_in_a_new_override_is_what_a_restore_leaves(stage):
     assert stage.weight("batch") == IDLE
     backend.restore(keep_cpus=True)
     assert stage.weight("batch") == 40
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "keys", "started"),
+    [
+        ("web.slice/app.service", {}, {"web"}),
+        ("web.slice/web-api.slice/app.service", {}, {"web"}),
+        ("web.slice/run.scope", {}, set()),
+        ("web.slice/app.service", SHARING, set()),
+    ],
+)
+def test_a_service_that_starts_in_an_exclusive_pool_is_reported_once(stage, cgroup, keys, started):
+    backend, _ = stage.attach(**keys)
+    stage.systemd.start(cgroup)
+    backend.wait(backend.now_s() + 0.05, False, False)
+    assert [backend.sample().started for _ in range(2)] == [started, set()]

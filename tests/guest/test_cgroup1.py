@@ -5,7 +5,7 @@ import pytest
 from dra_daemon.backends.interface import SetCpus, SetMemoryLimit, ShrinkMemory
 from support.contract_test import apply
 from support.direct_contract_test import DirectContract
-from support.guest import MIB, oom_kills, sh
+from support.guest import CGROUPS, MIB, oom_kills, sh
 from support.guest_stages import Cgroup1Stage
 
 FAMILY = ("web", "web/follows", "web/follows/too", "web/pinned")
@@ -43,6 +43,14 @@ def test_descendants_move_with_their_pool_and_pins_come_back(stage):
     second.close()
     stage.open().restore()
     assert [stage.cpus(cgroup) for cgroup in FAMILY] == [{0, 1, 2, 3}] * 3 + [{3}]
+
+
+def test_a_pool_whose_use_does_not_show_is_left_alone(stage):
+    task = (stage.folders("web")[0] / "cgroup.procs").read_text()
+    (CGROUPS / "cpuacct/cgroup.procs").write_text(task)  # As systemd does at a daemon-reload.
+    backend, host = stage.attach()
+    assert ["Delegate=yes" in (pool.stood_down or "") for pool in host.pools] == [True, False]
+    assert apply(backend, SetCpus("web", frozenset({0})))[1]
 
 
 def test_memory_is_measured_and_only_the_soft_limit_is_written(stage):

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from support.guest import CGROUPS, POLICY, cpus, disjoint, settings, sh, show, until
+from support.guest import CGROUPS, POLICY, cpus, disjoint, settings, sh, show, until, weight
 
 PROJECT = Path(__file__).parents[2]
 POOLS = ("web.slice", "batch.slice")
 LIVE_POLICY = """\
 # Edited by the operator.
+exclusive: true
 pools:
   web: {unit: web.slice, weight: 10, memory: {min: 64MiB}}
   batch: {unit: batch.slice}
@@ -82,7 +83,7 @@ def test_the_readme_word_for_word(guest):
         ("dra check", mentions("Left to move", "dbus.service", "OK")),
         ("dra status", in_dry_run),
         ("dra report", reported),
-        ("systemctl reload", lambda _: until(is_split)),
+        ("systemctl reload", lambda _: until(lambda: weight("web.slice") > weight("batch.slice"))),
         ("dra explain", mentions("web", "batch")),
         ("dra pin", lambda _: until(lambda: len(cpus("web.slice")) == 4)),
         ("systemctl stop", stopped),

@@ -28,6 +28,7 @@ from support.guest import (
     show,
     three_pools,
     until,
+    weight,
 )
 
 STATE = Path("/var/lib/dra")
@@ -211,11 +212,15 @@ def test_what_leaves_the_policy_is_restored(guest, before):
 
 
 @pytest.mark.slow
-def test_the_recovery_in_the_manual_needs_no_python(guest, before):
+@pytest.mark.parametrize("exclusive", [True, False])
+def test_the_recovery_in_the_manual_needs_no_python(guest, before, exclusive):
     manual = (Path(__file__).parents[2] / "docs/systemd.md").read_text()
     script = re.search(r"## Recovery without Python.*?```sh\n(.*?)```", manual, re.DOTALL)[1]
-    guest.start_dra(three_pools())
-    until_managed()
+    policy = three_pools(exclusive=exclusive)
+    policy["pools"]["batch"] |= {"weight": 1, "cpus": {"max": 2}}
+    guest.start_dra(policy)
+    until(lambda: memory_high("web.slice") and len(cpus("batch.slice")) <= 2, 90)
+    until(lambda: is_split() if exclusive else weight("web.slice") > 100)
     sh("mv /opt/dra /opt/gone")
     try:
         kill_dra()

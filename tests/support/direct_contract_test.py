@@ -5,28 +5,17 @@ import signal
 import subprocess
 import sys
 from contextlib import closing, contextmanager
-from pathlib import Path
 
 import pytest
 
 from dra_daemon.backends.interface import SetCpus
 from dra_daemon.control.loop import Loop
 from dra_daemon.errors import NoPermissionError
-from support.contract_test import Contract, SharingContract, apply, run_until, sample_until
-from support.guest import sh, until
+from support.contract_test import SHARING, Contract, SharingContract, apply, run_until, sample_until
+from support.guest import offline, sh, until
 from support.guest_stages import RuncContainer
 
 NOBODY = 65534
-
-
-@contextmanager
-def offline(cpu):
-    switch = Path(f"/sys/devices/system/cpu/cpu{cpu}/online")
-    switch.write_text("0")
-    try:
-        yield
-    finally:
-        switch.write_text("1")
 
 
 @contextmanager
@@ -78,6 +67,15 @@ class DirectContract(Contract, SharingContract):
             box.start()
             backend.restore()
             assert box.cpus() == {cpu.id for cpu in host.cpus}
+
+    def test_a_pinned_task_keeps_what_it_can_and_gets_the_rest_back(self, stage):
+        backend, _ = stage.attach(**SHARING)
+        stage.pin("batch", {1, 2})
+        for fence, left in (({0, 1}, {1}), ({3}, {3})):
+            assert not apply(backend, SetCpus("batch", frozenset(fence)))[1]
+            assert stage.cpus("batch") == left
+        stage.open().restore()
+        assert stage.cpus("batch") == {1, 2}
 
     def test_without_root_a_dry_run_works_and_a_live_run_is_refused(self, stage):
         dry_run, live = stage.config(dry_run=True), stage.config()

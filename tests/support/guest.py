@@ -108,6 +108,18 @@ def stopped(service):
         os.kill(pid, signal.SIGCONT)
 
 
+@contextmanager
+def offline(*cpu_ids):
+    switches = [Path(f"/sys/devices/system/cpu/cpu{cpu}/online") for cpu in cpu_ids]
+    try:
+        for switch in switches:
+            switch.write_text("0")
+        yield
+    finally:
+        for switch in switches:
+            switch.write_text("1")
+
+
 def settings():
     """Every limit in force and every runtime drop-in. Units without a limit are left out."""
     everywhere = cpu_set(Path("/sys/devices/system/cpu/online").read_text())

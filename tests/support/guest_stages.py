@@ -45,6 +45,9 @@ class KernelStage(Stage):
     def weight(self, pool):
         return weight(self.folders(pool)[0])
 
+    def pin(self, pool, cpus):
+        os.sched_setaffinity(self._sleepers[pool].pid, cpus)
+
     def load(self, pool, threads):
         _end(self._spinners)
         self._spinners = [

@@ -44,7 +44,10 @@ class Systemd:
         self._load(unit)
 
     def stop(self, unit, unload=False):
-        self.tree.remove_cgroup(self.cgroups.pop(unit))
+        cgroup = self.cgroups.pop(unit)
+        self.tree.remove_cgroup(cgroup)
+        self.tree.folder(cgroup).mkdir()  # The tree renames, and inotify must see a removal.
+        self.tree.folder(cgroup).rmdir()
         if unload:
             del self.values[unit]
 
@@ -89,7 +92,7 @@ class Systemd:
 
     def GetUnitByControlGroup(self, _, cgroup):
         units = {f"/{own}": unit for unit, own in self.cgroups.items()}
-        return unit_path(units.get(cgroup, "-.slice"))
+        return unit_path(units[cgroup])
 
     def ListUnitsByPatterns(self, *_):
         return [(unit,) for unit in self.cgroups if unit.endswith(".service")]
@@ -116,7 +119,7 @@ class Systemd:
         files = {
             "memory.high": high.replace("infinity", "max"),
             "cpu.idle": int(weight == "idle"),
-            "cpu.weight": {"": 100, "idle": 0}.get(weight, weight),
+            "cpu.weight": 100 if weight in ("", "idle") else weight,
         }
         # The kernel will not empty the list of a cgroup that has tasks.
         if cpus and parse_cpu_list(cpus) <= self._every_cpu():

@@ -114,7 +114,6 @@ class DirectBackend(CgroupV2Backend):
         if self._config is None:
             self._require_access(key for key in writable.keys if key[1] != "weight")
         self._worker.finish(partial(self._take_over, config, writable))
-        host = self._as_it_is_now(host)
         targets = [
             Target(name, below(self._roots.mount, cgroup), config.pools[name].memory is not None)
             for name, cgroup in cgroups.items()

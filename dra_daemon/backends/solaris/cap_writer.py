@@ -106,12 +106,9 @@ class CapWriter(Ownership):
 
     def _write(self, caps: Mapping[Capped, int | None]) -> None:
         with self.writing(map(_key, caps)):
-            try:
-                for capped, cap in caps.items():
-                    if cap != self.usage[capped].cap_bytes:
-                        write_cap(self._commands, capped, cap)
-            finally:
-                self.refresh()
+            for capped, cap in caps.items():
+                if cap != self.usage[capped].cap_bytes:
+                    write_cap(self._commands, capped, cap)
         for capped, cap in caps.items():
             if capped in self.usage and self.usage[capped].cap_bytes != cap:
                 raise DraError(f"the cap of {capped.kind} {capped.name} did not change")

@@ -36,6 +36,9 @@ class CpuWriter(Ownership):
             self.restore()
         self._writable = writable
 
+    def refresh(self) -> None:
+        self.psets = read_psets(self._commands)
+
     def has_drifted(self, psets: Mapping[str, Pset]) -> bool:
         with self.lock:
             claims = self.claims.items()
@@ -78,10 +81,10 @@ class CpuWriter(Ownership):
         super().restore(keep_cpus)
 
     def _audit_all(self, contested: set[str]) -> Mapping[str, Pset]:
-        psets = self.psets = read_psets(self._commands)
+        self.refresh()
         for key in list(self.claims):
             self.audit(key, contest=key[0] in contested)
-        return psets
+        return self.psets
 
     def _read(self, original: Original) -> str | None:
         return _text(pset) if (pset := self.psets.get(original.target)) else None
@@ -102,11 +105,8 @@ class CpuWriter(Ownership):
 
     def _transfer(self, plan: list[tuple[int, str]]) -> None:
         with self.writing(list(self.claims)):
-            try:
-                transfer(self._commands, plan)
-            finally:
-                psets = self.psets = read_psets(self._commands)
-        owner = owners(psets)
+            transfer(self._commands, plan)
+        owner = owners(self.psets)
         if astray := [cpu for cpu, name in dict(plan).items() if owner.get(cpu) != name]:
             raise DraError(f"poolcfg reported success, but CPU {format_cpu_list(astray)} stayed")
 

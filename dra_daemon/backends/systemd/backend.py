@@ -32,6 +32,7 @@ from dra_daemon.backends.systemd.needs import ask_needs, deadline_needs
 from dra_daemon.backends.systemd.other import Other, unconfined
 from dra_daemon.backends.systemd.plan import Plan
 from dra_daemon.backends.systemd.properties import OwnedProperties
+from dra_daemon.backends.systemd.starts import Starts
 from dra_daemon.backends.systemd.tree import CgroupWatcher, Layout, running_units, survey
 from dra_daemon.backends.systemd.units import (
     Enquirer,
@@ -67,9 +68,16 @@ class SystemdBackend(CgroupV2Backend):
         self._known: dict[str, Place] = {}
         self._answers: Answers | None = None
         self._missing: frozenset[str] = frozenset()
-        self._watcher = CgroupWatcher()
-        if self._watcher.descriptor >= 0:
-            self._own_signals = {self._watcher.descriptor: (select.POLLIN, self._on_cgroup_event)}
+        self._watcher, self._starts = CgroupWatcher(), Starts()
+        handlers = {
+            self._watcher: self._on_cgroup_event,
+            self._starts.watcher: self._starts.on_event,
+        }
+        self._own_signals = {
+            watcher.descriptor: (select.POLLIN, handler)
+            for watcher, handler in handlers.items()
+            if watcher.descriptor >= 0
+        }
         self._survey_due_s = 0.0
 
     def inspect(self, config: Config) -> Host:
@@ -115,6 +123,7 @@ class SystemdBackend(CgroupV2Backend):
             for name, place in places.items()
             if place.folder
         ]
+        self._starts.follow({t.folder: t.name for t in targets if config.is_exclusive(t.name)})
         self._watch(host, targets, self._tops(layout))
         return host
 
@@ -123,7 +132,8 @@ class SystemdBackend(CgroupV2Backend):
 
     def sample(self) -> Sample:
         self._owned.raises.keep_raised()
-        return super().sample()
+        sample, started = super().sample(), self._starts.take()
+        return replace(sample, started=started) if started else sample
 
     def submit(self, change: Change) -> None:
         for write in change.writes:
@@ -146,6 +156,7 @@ class SystemdBackend(CgroupV2Backend):
     def close(self) -> None:
         super().close()
         self._watcher.close()
+        self._starts.watcher.close()
         if "_writer" in vars(self):
             self._other.close()
             self._owned.close()
@@ -194,7 +205,8 @@ class SystemdBackend(CgroupV2Backend):
         self._owned.review_rivals()
         if time.monotonic() >= self._survey_due_s:
             self._follow_arrivals()
-            if self._other.weight:  # Nothing else shows that a unit has lost it.
+            # Nothing else shows that a unit has lost its weight, or that a leftover has tasks.
+            if self._other.weight or self._other.leftovers:
                 self._writer.tend_soon()
         if not self._worker.writing:
             self._writer.review(self._folders, self._sampler.holdings)
@@ -238,7 +250,7 @@ class SystemdBackend(CgroupV2Backend):
 
     def _survey(self) -> Layout:
         mount, plan, other = self._roots.mount, self._writer.plan, self._other
-        self._watcher.silence()
+        self._watcher.arrivals()
         watching = self._watcher.watch((mount, *other.layout.ancestors))
         layout = survey(mount, plan.pools.keys(), plan.around_units)
         # Until every level is watched, each review surveys again.

@@ -41,7 +41,7 @@ def version_call() -> Message:
 
 
 def owner_call(cgroup: Path) -> Message:
-    """Answered with the `unit_path` of the nearest unit at or above the cgroup. It loads none."""
+    """Answered with the `unit_path` of the nearest unit at or above the cgroup, or refused."""
     return manager_call("GetUnitByControlGroup", "s", f"/{cgroup}")
 
 

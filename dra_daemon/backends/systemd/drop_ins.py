@@ -46,8 +46,10 @@ class DropIns:
     def text(self, original: Original) -> str | None:
         return _text(self._path_of(original))
 
-    def is_own(self, claim: Claim) -> bool:
-        return bool(claim.pending) or self.stamp(claim.original) == claim.stamp
+    def is_untouched(self, claim: Claim) -> bool:
+        """Nobody has run `systemctl set-property` since dra did."""
+        is_own = bool(claim.pending) or self.stamp(claim.original) == claim.stamp
+        return is_own and not self.set_elsewhere(claim.original)
 
     def set_elsewhere(self, original: Original) -> list[Path]:
         """The drop-ins of other names that `systemctl set-property` has written since."""
@@ -101,7 +103,7 @@ class DropIns:
 
     def _left_by_dra(self, setting: Setting) -> Original | None:
         claim = Claim.load(self._note_path(setting))
-        return claim.original if claim and self.is_own(claim) else None
+        return claim.original if claim and self.is_untouched(claim) else None
 
     def _path(self, setting: Setting, transient: bool) -> Path:
         """Where systemd keeps a runtime value, whoever set it."""

@@ -11,7 +11,7 @@ from dra_daemon.backends.linux.topology import is_partition, set_apart_cpus
 from dra_daemon.backends.linux.weights import weight_text
 from dra_daemon.backends.systemd.properties import NO_UNIT, OwnedProperties
 from dra_daemon.backends.systemd.setting import Setting
-from dra_daemon.backends.systemd.tree import Layout, unit_of
+from dra_daemon.backends.systemd.tree import Layout, is_populated, unit_of
 from dra_daemon.errors import DraError
 from dra_daemon.events import Event
 from dra_daemon.units import format_cpu_list, parse_cpu_list
@@ -32,6 +32,8 @@ class Other:
         self._owned, self._roots, self._tell = owned, roots, tell
         self._refused: Mapping[str, tuple[float, str]] = {}
         """Units that could not be set: until when they are not tried again, and why."""
+        self.leftovers: frozenset[Path] = frozenset()
+        """Empty cgroups of no running unit. They matter only once they have tasks."""
         self._apart: Mapping[Path, frozenset[int]] = {}
         """Units whose own lists keep them from being on exactly `cpus`, and where they are."""
         self._files: dict[Path, tuple[str, KeptFile]] = {}
@@ -64,11 +66,12 @@ class Other:
 
     def read(self) -> frozenset[int]:
         """Where any of its units may run."""
-        alone, apart = self.left_alone(), self._apart
+        alone, apart, leftovers = self.left_alone(), self._apart, self.leftovers
         lists = {
             file.read() or folder.parent
             for folder, (unit, file) in self._files.items()
             if unit not in alone
+            and folder not in leftovers
             and not (folder in apart and apart[folder] == self._parse(file.read()))
         }
         inherited = any(isinstance(entry, Path) for entry in lists)
@@ -128,6 +131,7 @@ class Other:
     def forget_absent(self) -> None:
         present = {unit_of(folder) for folder in (*self.layout.siblings, *self.layout.ancestors)}
         self._refused = {unit: entry for unit, entry in self._refused.items() if unit in present}
+        self.leftovers = frozenset(f for f in self.leftovers if f.is_dir() and not is_populated(f))
 
     def close(self) -> None:
         self.follow(Layout())
@@ -138,7 +142,7 @@ class Other:
         return parse_cpu_list(entry.decode())
 
     def _may_write(self, setting: Setting, folder: Path) -> bool:
-        if not folder.is_dir():
+        if not folder.is_dir() or folder in self.leftovers:
             return False
         self._owned.audit(setting)
         return setting.unit not in self.left_alone()
@@ -150,6 +154,9 @@ class Other:
             raise DraError(next(iter(failed.values())))
         # One odd unit must not stop every move that involves `other`.
         for setting, why in failed.items():
+            if why == NO_UNIT and not is_populated(wanted[setting][0]):
+                self.leftovers |= {wanted[setting][0]}
+                continue
             until_s = math.inf if why == NO_UNIT else time.monotonic() + _RETRY_AFTER_S
             self._refused = {**self._refused, setting.unit: (until_s, why)}
             self._tell(unconfined(setting.unit, why))

@@ -1,4 +1,4 @@
-"""Memory raises that cannot wait for systemd."""
+"""What cannot wait for systemd: raising a memory limit, and ending the idle class for good."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,8 +10,8 @@ from dra_daemon.backends.linux.files import limit_bytes, read_once
 from dra_daemon.backends.linux.memory import PAGE_BYTES
 from dra_daemon.backends.ownership import Ownership
 from dra_daemon.backends.systemd.drop_ins import DropIns
-from dra_daemon.backends.systemd.setting import UNLIMITED, Setting
-from dra_daemon.backends.undo import Key
+from dra_daemon.backends.systemd.setting import DEFAULTS, UNLIMITED, Setting
+from dra_daemon.backends.undo import IDLE_CLASS, Key
 
 
 class Raises:
@@ -33,7 +33,7 @@ class Raises:
             claim, live = self._claims.get(setting), setting.in_kernel(folder)
             if not (claim and live and float(value) > float(live) and claim.knows(live)):
                 return
-            if not self._drop_ins.is_own(claim) or self._drop_ins.set_elsewhere(claim.original):
+            if not self._drop_ins.is_untouched(claim):
                 return
             # With both on record, a kill on either side of the write leaves a value known as dra's.
             self._claims[setting] = claim = replace(claim, raised=(value, live))
@@ -43,10 +43,12 @@ class Raises:
             self.raise_in_kernel(setting, folder, value)
 
     def lift(self, wanted: Callable[[Key], bool]) -> None:
-        """Raise the limits that `wanted` picks to their originals, ahead of a restore."""
+        """Free the pools whose settings `wanted` picks, ahead of a restore."""
         with self._lock:
             for setting in filter(wanted, self._limits()):
                 self.raise_now(setting, self._folder(setting), self._claims[setting].original.value)
+            for key in [key for key in self._claims if key[1] == "weight" and wanted(key)]:
+                self._end_idle_class(Setting(*key))
 
     def holds_a_pool_back(self) -> bool:
         with self._lock:
@@ -81,6 +83,19 @@ class Raises:
             with self._lock:
                 for setting, (folder, value) in self.ahead().items():
                     self.raise_now(setting, folder, value)
+
+    def _end_idle_class(self, setting: Setting) -> None:
+        claim, folder = self._claims[setting], self._folder(setting)
+        is_dras = claim.knows(IDLE_CLASS) and claim.original.value != IDLE_CLASS
+        if is_dras and self._drop_ins.is_untouched(claim):
+            # The kernel goes back to its default weight.
+            self._claims[setting] = claim = replace(
+                claim, pending=(*claim.pending, DEFAULTS["weight"])
+            )
+            with suppress(OSError):
+                self._drop_ins.save_note(claim)
+            with suppress(OSError):
+                (folder / "cpu.idle").write_text("0")
 
     def _folder(self, setting: Setting) -> Path:
         return self._mount / self._claims[setting].original.values["cgroup"]

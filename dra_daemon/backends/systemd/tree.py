@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import struct
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import lru_cache
@@ -12,7 +13,8 @@ from dra_daemon.backends.linux.files import read_once
 
 _WORKLOADS = (".slice", ".service", ".scope")
 _MOSTLY_EMPTY = (".mount", ".socket", ".swap")
-_IN_CREATE, _IN_DELETE = 0x100, 0x200
+_IN_CREATE, _IN_DELETE, _IN_IGNORED = 0x100, 0x200, 0x8000
+_INOTIFY_EVENT = struct.Struct("iIII")
 
 
 class Layout(NamedTuple):
@@ -40,6 +42,14 @@ def running_units(mount: Path) -> dict[str, Path]:
         found |= {unit_of(child): child for child in children if child.suffix in _WORKLOADS}
         slices += [child for child in children if child.suffix == ".slice"]
     return found
+
+
+def slices_within(folder: Path) -> list[Path]:
+    """Itself too, if it is one."""
+    slices = [folder] if folder.suffix == ".slice" else []
+    for outer in slices:
+        slices += [child for child in _children(outer) if child.suffix == ".slice"]
+    return slices
 
 
 def slices_around(slice_name: str) -> tuple[str, ...]:
@@ -97,15 +107,29 @@ class CgroupWatcher:
     def __init__(self) -> None:
         self._libc = ctypes.CDLL(None)
         self.descriptor: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._folders: dict[int, Path] = {}
 
     def watch(self, folders: Iterable[Path]) -> bool:
         """False if the host is out of watches."""
         add, mask = self._libc.inotify_add_watch, _IN_CREATE | _IN_DELETE
-        return all(add(self.descriptor, bytes(folder), mask) >= 0 for folder in folders)
+        watches = {add(self.descriptor, bytes(folder), mask): folder for folder in folders}
+        self._folders |= watches
+        return -1 not in watches
 
-    def silence(self) -> None:
+    def arrivals(self) -> list[Path]:
+        """The cgroups made since the last call."""
+        data, made = b"", []
         with suppress(OSError):
-            os.read(self.descriptor, 65536)
+            data = os.read(self.descriptor, 65536)
+        offset = 0
+        while offset < len(data):
+            watch, happened, _, length = _INOTIFY_EVENT.unpack_from(data, offset)
+            offset += _INOTIFY_EVENT.size + length
+            if happened & _IN_CREATE and (folder := self._folders.get(watch)):
+                made.append(folder / os.fsdecode(data[offset - length : offset].rstrip(b"\0")))
+            elif happened & _IN_IGNORED:
+                self._folders.pop(watch, None)
+        return made
 
     def close(self) -> None:
         descriptor, self.descriptor = self.descriptor, -1

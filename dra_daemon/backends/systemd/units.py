@@ -136,11 +136,14 @@ def ask_version(bus: Bus) -> int | None:
 
 def not_units(mount: Path, folders: Sequence[Path], bus: Bus) -> list[Path]:
     """Those with tasks that are only named like a unit."""
-    owners = bus.call([owner_call(folder.relative_to(mount)) for folder in folders])
+    cgroups = (Path("init.scope"), *(folder.relative_to(mount) for folder in folders))
+    known, *owners = bus.call([owner_call(cgroup) for cgroup in cgroups])
+    if known.refusal:
+        return []  # The bus does not let this user ask.
     return [
         folder
         for folder, owner in zip(folders, owners, strict=True)
-        if owner.value not in (None, unit_path(unit_of(folder))) and is_populated(folder)
+        if owner.value != unit_path(unit_of(folder)) and is_populated(folder)
     ]
 
 
