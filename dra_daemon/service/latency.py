@@ -12,6 +12,10 @@ from dra_daemon.service.sources import only_number, read_source
 WINDOW_S = 10.0
 """An objective is met or missed over this long."""
 _RECENT_S = 3.0
+_MISSES_AIMED_AT = 0.3
+"""Of those that the objective allows. They come in bursts, and nearly every window must be met."""
+_MARGIN = 1.25
+"""Stands in for that where the source gives only the quantile."""
 _LONGEST_LATENCY_S = 1e6
 
 _Counts: TypeAlias = Mapping[float, float]
@@ -23,6 +27,8 @@ class LatencyReading(NamedTuple):
 
     window_s: float | None
     recent_s: float | None
+    cautious_s: float | None
+    """The recent latency with a margin. dra steers this to the objective."""
     requests_per_s: float | None = None
     """None where the source does not count them."""
 
@@ -40,8 +46,7 @@ class LatencyReader:
 
     def interpret(self, source: Latency, content: bytes, written_s: float) -> LatencyReading:
         if not source.metric:
-            only_s = _checked(only_number(content))
-            return LatencyReading(only_s, only_s)
+            return _of_quantile(_checked(only_number(content)))
         from dra_daemon.service.scrape import series
 
         counts: defaultdict[float, float] = defaultdict(float)
@@ -50,7 +55,15 @@ class LatencyReader:
         if counts:
             self._remember(counts, written_s)
             (window, _), (recent, rate) = self._last(WINDOW_S), self._last(_RECENT_S)
-            return LatencyReading(_quantile(window, source), _quantile(recent, source), rate)
+            if max(counts.keys() - {math.inf}, default=0) < source.under:
+                raise ValueError("its buckets end below `under`, so cannot show that it is met")
+            share, stricter = source.quantile, 1 - _MISSES_AIMED_AT * (1 - source.quantile)
+            return LatencyReading(
+                _quantile(window, share),
+                _quantile(recent, share),
+                _quantile(recent, stricter),
+                rate,
+            )
         found = series(content, source.metric)
         values = [
             one.value
@@ -64,8 +77,8 @@ class LatencyReader:
         seconds = max((_checked(value) for value in values if not math.isnan(value)), default=None)
         if totals := series(content, source.metric, "_count"):
             self._remember({math.inf: sum(one.value for one in totals)}, written_s)
-            return LatencyReading(seconds, seconds, self._last(_RECENT_S)[1])
-        return LatencyReading(seconds, seconds)
+            return _of_quantile(seconds, self._last(_RECENT_S)[1])
+        return _of_quantile(seconds)
 
     def _remember(self, counts: _Counts, written_s: float) -> None:
         if math.inf not in counts or not all(0 <= count < math.inf for count in counts.values()):
@@ -91,13 +104,15 @@ class LatencyReader:
         return counts, counts[math.inf] / (end_s - start_s)
 
 
-def _quantile(counts: _Counts, goal: Latency) -> float | None:
+def _of_quantile(seconds: float | None, requests_per_s: float | None = None) -> LatencyReading:
+    return LatencyReading(seconds, seconds, seconds and _MARGIN * seconds, requests_per_s)
+
+
+def _quantile(counts: _Counts, quantile: float) -> float | None:
     """Linear within a bucket. Beyond the last bound, it is taken as twice that."""
     if not counts:
         return None
-    if max((bound for bound in counts if bound < math.inf), default=0) < goal.under:
-        raise ValueError("its buckets end below `under`, so they cannot show whether that is met")
-    rank, lower, below = goal.quantile * counts[math.inf], 0.0, 0.0
+    rank, lower, below = quantile * counts[math.inf], 0.0, 0.0
     for bound, count in sorted(counts.items()):
         if count >= rank > 0:
             share = (rank - below) / (count - below)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from dra_daemon.config.schema import Latency
 from dra_daemon.control.loop import Loop
 from dra_daemon.events import Event
@@ -11,15 +13,13 @@ from dra_daemon.service.protocol import ObjectiveReport, ObjectiveState
 from dra_daemon.service.tally import Tally
 from dra_daemon.service.text import describe_objective
 
-_AIM = 0.7
-"""Of `under`. Latency varies from one window to the next, and must stay below it in nearly all."""
 _LEAST_URGENCY, _MOST_URGENCY = 0.01, 1000.0
-_RISE_GAIN, _FASTEST_RISE = 2.0, 3.0
-_FALL_GAIN, _FASTEST_FALL = 0.15, 0.8
-"""Each second, urgency is multiplied by (latency / aim) ** gain, but by no more than these."""
+_RISE_GAIN, _FASTEST_RISE = 3.0, 2.0
+_FALL_GAIN, _FASTEST_FALL = 0.08, 0.8
+"""Each second, urgency is multiplied by (latency / objective) ** gain, but by no more than these."""
 _TAIL_TO_MEAN = 30.0
 """The slowest requests are taken to wait at most this many times as long as the mean."""
-_WAITING_TASKS = 0.1
+_WAITING_TASKS = _IN_USE = 0.1
 
 
 def is_waiting_the_cause(
@@ -35,7 +35,7 @@ def is_waiting_the_cause(
 
 
 def next_urgency(urgency: float, strain: float, is_cause: bool, holds_back: bool) -> float:
-    """After one second. `strain` is latency over its aim."""
+    """After one second. `strain` is the cautious latency over the objective."""
     if strain > 1 and is_cause:
         return min(urgency * min(strain**_RISE_GAIN, _FASTEST_RISE), _MOST_URGENCY)
     if strain > 1:
@@ -103,20 +103,35 @@ def _update(
         objective.state, objective.urgency = "no requests" if reading else "no source", 1.0
         return
     under_s, recent_s = objective.goal.under, reading.recent_s or 0
-    aim_s = _AIM * under_s
+    cautious_s = reading.cautious_s or 0
     is_cause = is_waiting_the_cause(
-        recent_s - aim_s, reading, busy, max(waiting, objective.waiting)
+        cautious_s - under_s, reading, busy, max(waiting, objective.waiting)
     )
     # Where dra changes nothing, as in a dry run, latency does not answer and urgency would run off.
     if not (loop.config.dry_run or loop.overrides.weights_only or loop.overrides.all_paused):
         holds_back = _holds_a_pool_back(row, loop, tally)
-        objective.urgency = next_urgency(objective.urgency, recent_s / aim_s, is_cause, holds_back)
+        urgency = next_urgency(objective.urgency, cautious_s / under_s, is_cause, holds_back)
+        # What it gained while there was nothing left to take would only have to be unlearned.
+        if urgency < objective.urgency or _can_gain(row, loop):
+            objective.urgency = urgency
     objective.judged_s += tally.elapsed_s
     if reading.window_s <= under_s:
         objective.state = "met"
         objective.met_s += tally.elapsed_s
     elif recent_s > under_s or not objective.state.startswith("missed"):
         objective.state = "missed" if is_cause else "missed elsewhere"
+
+
+def _can_gain(row: int, loop: Loop) -> bool:
+    """Whether another pool uses something that it could still be made to give up."""
+    assert loop.last
+    seen = loop.last.seen
+    others = np.arange(len(seen.weights)) != row
+    return any(
+        (others & (market.held > market.minimum) & (market.busy > _IN_USE)).any()
+        for market in (seen.cpu, seen.fences, seen.memory)
+        if market
+    )
 
 
 def _holds_a_pool_back(row: int, loop: Loop, tally: Tally) -> bool:

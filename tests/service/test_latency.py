@@ -34,7 +34,7 @@ class Service:
 
 def test_a_histogram_shows_the_last_seconds_and_not_its_whole_life():
     service, reader = Service(), LatencyReader()
-    assert reader.interpret(GOAL, service.serve(5, 10_000), 0) == (None, None, None)
+    assert reader.interpret(GOAL, service.serve(5, 10_000), 0) == (None,) * 4
     for now_s in range(1, 20):
         reading = reader.interpret(GOAL, service.serve(0.2 if now_s == 13 else 0.02), now_s)
     assert 0.1 < reading.window_s <= 0.25
@@ -42,7 +42,7 @@ def test_a_histogram_shows_the_last_seconds_and_not_its_whole_life():
     assert reading.requests_per_s == pytest.approx(100)
     for now_s in range(20, 32):
         reading = reader.interpret(GOAL, service.serve(0, 0), now_s)
-    assert reading == (None, None, 0)
+    assert reading == (None, None, None, 0)
 
     restarted = Service()
     assert reader.interpret(GOAL, restarted.serve(0.02), 32).window_s is None
@@ -52,9 +52,9 @@ def test_a_histogram_shows_the_last_seconds_and_not_its_whole_life():
 def test_a_summary_counts_its_slowest_series_and_a_gauge_is_taken_as_it_is():
     reader = LatencyReader()
     reader.interpret(GOAL, SUMMARY % 0, 0)
-    assert reader.interpret(GOAL, SUMMARY % 60, 2) == (0.08, 0.08, 30)
+    assert reader.interpret(GOAL, SUMMARY % 60, 2) == pytest.approx((0.08, 0.08, 0.1, 30))
     assert reader.interpret(replace(GOAL, metric='took{path="/a"}'), SUMMARY % 90, 3)[0] == 0.04
-    assert reader.interpret(GOAL, b"took 0.3", 4) == (0.3, 0.3, None)
+    assert reader.interpret(GOAL, b"took 0.3", 4) == (0.3, 0.3, pytest.approx(0.375), None)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_page_that_cannot_tell_is_refused(page, complaint):
 
 
 def test_a_sleep_is_told_from_a_queue():
-    slow = LatencyReading(0.1, 0.1, requests_per_s=500)
+    slow = LatencyReading(0.1, 0.1, 0.1, requests_per_s=500)
     assert is_waiting_the_cause(0.065, slow, busy=2, waiting=8)
     assert not is_waiting_the_cause(0.065, slow, busy=2, waiting=0.3)
 
@@ -87,7 +87,7 @@ def test_urgency_climbs_fast_falls_slowly_and_stops_where_it_frees_nothing():
             urgency = next_urgency(urgency, *situation)
         return urgency
 
-    assert after(3, 1, 2, True, True) > 20
+    assert after(3, 1, 2, True, True) > 7
     assert 0.5 < after(3, 1, 0.5, True, True) < 1
     assert after(600, 50, 0.5, True, True) < 0.1
     assert after(600, 50, 0.5, True, False) == pytest.approx(1)
