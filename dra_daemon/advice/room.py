@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from dra_daemon.advice.finding import Finding
-from dra_daemon.arrays import Counts
 from dra_daemon.backends.interface import Host
 from dra_daemon.config.schema import Config
-from dra_daemon.control.limits import CpuBounds, Limits
+from dra_daemon.control.limits import Limits
 from dra_daemon.control.sharing import tiers_of
 
 _FEWEST_USEFUL_UNITS = 3
@@ -49,7 +48,7 @@ def measure_room(config: Config, host: Host) -> Room:
     spare_bytes = int(memory.host_bytes - memory.reserve_bytes - memory.minimum_bytes.sum())
     unit_spans = (cpu.maximum - cpu.minimum).clip(max=spare_units)
     byte_spans = (memory.maximum_bytes - memory.minimum_bytes).clip(max=spare_bytes)
-    least, most = _reach(cpu)
+    least, most = cpu.reach()
     tiers = tiers_of([pool for pool in cpu.sharers if pool.listed])
     lightest = tiers[-1].pools if len(tiers) > 1 else ()
     fence_units = max((int(most[pool.row]) - tiers[-1].least for pool in lightest), default=0)
@@ -94,14 +93,3 @@ def room_findings(room: Room) -> Iterator[Finding]:
 
 def _range(least: float, span: float) -> tuple[int, int]:
     return int(least), int(least + span)
-
-
-def _reach(cpu: CpuBounds) -> tuple[Counts, Counts]:
-    least = cpu.minimum.copy()
-    most = cpu.maximum.clip(max=least + max(len(cpu.placer.units) - int(least.sum()), 0))
-    commons = 0 if cpu.commons_row is None else most[cpu.commons_row]
-    for tier in tiers_of(list(cpu.sharers)):
-        for pool in tier.pools:
-            least[pool.row], most[pool.row] = pool.kept_clear, max(min(pool.most, commons), 1)
-        commons -= tier.kept_clear
-    return least, most

@@ -26,7 +26,10 @@ def pause(pool: str | None, config_path: Path) -> None:
 @click.argument("pool", required=False, shell_complete=complete_pool)
 @config_option
 def resume(pool: str | None, config_path: Path) -> None:
-    """End a pause, or the dry-run that follows `dra restore`."""
+    """End a pause, or the dry-run that follows `dra restore`.
+
+    It also takes back any setting that dra has left to a second writer.
+    """
     from dra_daemon.cli.connect import tell
     from dra_daemon.service.protocol import Resume
 

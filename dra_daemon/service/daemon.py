@@ -11,7 +11,6 @@ from msgspec.structs import astuple, replace
 
 from dra_daemon import __version__
 from dra_daemon.backends.interface import Backend
-from dra_daemon.backends.linux.files import Roots
 from dra_daemon.backends.registry import backend_name
 from dra_daemon.config.load import PolicyFile, load, locating
 from dra_daemon.config.schema import Config
@@ -65,7 +64,7 @@ class Daemon:
         self._notifier = Notifier()
         self._saver = Saver(log)
         self._store = Store(launch.folders.state_dir, self._saver, log)
-        matches = Matches(Roots().mount if launch.backend == "systemd" else None)
+        matches = Matches.of_backend(launch.backend)
         self._steering = Steering(
             policy_file.config, launch.dry_run_flag, matches, self._store, log
         )
@@ -212,7 +211,9 @@ class Daemon:
             pools = ", ".join(sorted(known))
             raise DraError(f"there is no pool {request.pool!r}; the pools are {pools}")
         orders, event = amend(old, request, self._wall_time_s())
-        if orders == old:
+        if isinstance(request, protocol.Resume):
+            self._loop.retake()
+        elif orders == old:
             return "nothing to change"
         self._steering.obey(self._loop, orders, event.message)
         return self._done(event, asker)

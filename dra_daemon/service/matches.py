@@ -18,6 +18,14 @@ class Matches:
         self._seen_s: dict[str, float] = {}
         self._around: dict[str, tuple[str, ...]] = {}
 
+    @classmethod
+    def of_backend(cls, name: str) -> "Matches":
+        if name != "systemd":
+            return cls(None)
+        from dra_daemon.backends.linux.files import Roots  # Solaris loads nothing of Linux.
+
+        return cls(Roots().mount)
+
     def expand(self, config: Config) -> Config:
         return expanded(config, self._around) if self._mount else config
 
