@@ -81,16 +81,19 @@ def test_unlisted_heaps_can_swap_as_far_as_there_is_room(pool, free_swap, swappa
     assert memory.unmanaged_swappable_bytes == swappable * MIB
 
 
-def test_under_mglru_cache_is_in_use_until_evictions_go_unmissed(pool):
-    def working_set(evicted, refaulted):
+def test_under_mglru_cache_is_in_use_until_it_is_replaced_unmissed(pool):
+    def working_set(evicted, refaulted, cache=400):
         pages = {"pgsteal": evicted, "workingset_refault_file": refaulted}
         pages = {key: mib * PAGES_PER_MIB for key, mib in pages.items()}
-        return pool.measure(416 * MIB, inactive_file=400 * MIB, **pages).working_set_bytes[0] / MIB
+        memory = pool.measure((16 + cache) * MIB, inactive_file=cache * MIB, **pages)
+        return memory.working_set_bytes[0] / MIB
 
     write_files(pool.tree.sysfs, {"kernel/mm/lru_gen/enabled": "0x0007"})
     assert working_set(9000, 0) == 416
+    assert working_set(9100, 0, cache=300) == 316
     assert working_set(9100, 100) == 416
     assert working_set(9200, 100) == 316
+    assert working_set(9250, 100, cache=350) == 316
     assert working_set(20_000, 100) == 16
     assert working_set(20_400, 500) == 416
     write_files(pool.tree.sysfs, {"kernel/mm/lru_gen/enabled": "0x0000"})

@@ -179,9 +179,11 @@ class MemoryGauge:
 
         idle = stat.inactive_bytes
         if generations:
-            # There even hot cache is "inactive". It is idle as far as evictions stay unmissed.
-            evicted = max(stat.evictions - before.evictions, 0) * PAGE_BYTES
-            idle = min(max(int(self._at_stat.idle) + evicted - 2 * refaulted, 0), idle)
+            # There even hot cache is "inactive". It is idle as far as new pages have replaced
+            # it unmissed. Pages that were only taken away may yet be missed, so they show nothing.
+            taken = max(before.cache_bytes - stat.cache_bytes, 0)
+            replaced = max((stat.evictions - before.evictions) * PAGE_BYTES - taken, 0)
+            idle = min(max(int(self._at_stat.idle) - taken + replaced - 2 * refaulted, 0), idle)
 
         # The kernel updates these figures up to 2 s late, so look again soon after any change.
         moved = abs(used - self._at_stat.used) >= _DRIFT_BYTES
