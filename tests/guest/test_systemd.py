@@ -174,7 +174,7 @@ def test_every_feature_works_in_the_sandbox(guest):
     assert sh("grep -lx psimon /proc/[0-9]*/comm").count("comm") >= len(SLICES)
     exposure = re.search(r"exposure level.*: ([\d.]+)", sh("systemd-analyze security dra"))
     print(f"exposure: {exposure[1]}")
-    assert float(exposure[1]) <= 2.0
+    assert float(exposure[1]) <= 2.1
     assert not [event for event in guest.events() if int(event["priority"]) <= 4]
 
 

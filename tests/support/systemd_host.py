@@ -88,7 +88,9 @@ class Systemd:
         return Setting(unit, CONTROLS[name]).set_call(self.values[unit][name]).body[2][0][1][1]
 
     def GetUnit(self, _, unit):
-        return self.values[unit] and unit_path(unit)
+        if unit not in self.values:
+            raise KeyError(f"Unit {unit} not loaded.")
+        return unit_path(unit)
 
     def GetUnitByControlGroup(self, _, cgroup):
         units = {f"/{own}": unit for unit, own in self.cgroups.items()}

@@ -8,12 +8,17 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from functools import cached_property, partial
-from itertools import filterfalse
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from dra_daemon.backends.direct.files import below, given_roots, read_file, write_checked
+from dra_daemon.backends.direct.files import (
+    below,
+    given_roots,
+    read_file,
+    why_missing,
+    write_weight,
+)
 from dra_daemon.backends.direct.owned import OwnedFiles, recorded_roots
 from dra_daemon.backends.interface import (
     IDLE,
@@ -28,15 +33,14 @@ from dra_daemon.backends.interface import (
 )
 from dra_daemon.backends.linux import weights
 from dra_daemon.backends.linux.base import CgroupV2Backend
-from dra_daemon.backends.linux.files import Roots, read_once
+from dra_daemon.backends.linux.files import Roots
 from dra_daemon.backends.linux.pinning import Pinning
 from dra_daemon.backends.linux.sampler import Target
 from dra_daemon.backends.notices import second_writer
 from dra_daemon.backends.ownership import Finding
-from dra_daemon.backends.undo import IDLE_CLASS, Control, Key, Original, recorded_originals
+from dra_daemon.backends.undo import Control, Key, Original, recorded_originals
 from dra_daemon.backends.writable import Writable, control_of
 from dra_daemon.config.schema import Config, Pool
-from dra_daemon.config.wording import closest
 from dra_daemon.errors import DraError, NoPermissionError, PolicyKeyError
 from dra_daemon.events import Event
 from dra_daemon.units import format_cpu_list, parse_cpu_list
@@ -101,7 +105,7 @@ class DirectBackend(CgroupV2Backend):
         host, unusable, _ = self._survey(config)
         for name, obstacle in unusable.items():
             if obstacle or not config.pools[name].optional:
-                problem = obstacle or self._missing(config.pools[name])
+                problem = obstacle or why_missing(self._needed_folders(config.pools[name]))
                 raise PolicyKeyError(("pools", name, "cgroup"), problem)
         return host
 
@@ -234,13 +238,6 @@ class DirectBackend(CgroupV2Backend):
         exists = all(map(os.path.isdir, folders))
         return exists, self._obstacle(pool, writes) if exists else None
 
-    def _missing(self, pool: Pool) -> str:
-        folder = next(filterfalse(os.path.isdir, self._needed_folders(pool)), Path())
-        _, siblings, _ = next(os.walk(folder.parent), ("", list[str](), list[str]()))
-        meant = closest(folder.name, siblings)
-        hint = f"Did you mean {meant!r}? Otherwise create it" if meant else "Create it"
-        return f"there is no cgroup {str(folder)!r}. {hint}, or set `optional: true`."
-
     def _original_value(self, key: Key) -> str | None:
         """What the administrator set, whether or not dra has replaced it since."""
         owned = self._owned_if_readable()
@@ -357,7 +354,7 @@ class DirectBackend(CgroupV2Backend):
             elif isinstance(write, SetWeight):
                 in_shares = self.file(*key).name == "cpu.shares" and write.weight != IDLE
                 number = weights.shares_for(write.weight) if in_shares else write.weight
-                self._write_weight(cgroup, weights.weight_text(number))
+                write_weight(self.file(*key), weights.weight_text(number))
             else:
                 self._write_memory(cgroup, write)
 
@@ -366,7 +363,7 @@ class DirectBackend(CgroupV2Backend):
         if original.resource == "memory":
             self._write_memory(cgroup, original.value)
         elif original.resource == "weight":
-            self._write_weight(cgroup, original.value)
+            write_weight(self.file(*original.key), original.value)
         else:
             folder, cpus = below(self._roots.mount, cgroup), parse_cpu_list(original.value)
             with self._pinning.kept([folder]):
@@ -377,13 +374,3 @@ class DirectBackend(CgroupV2Backend):
                         raise
                     usable = self._usable_cpus(folder.parent)
                     self._write_cpus(cgroup, cpus & usable or usable, restoring=True)
-
-    def _write_weight(self, cgroup: str, text: str) -> None:
-        """The kernel takes no weight in the idle class, and resets the weight on leaving it."""
-        file = self.file(cgroup, "weight")
-        idle = file.with_name("cpu.idle")
-        if text == IDLE_CLASS:
-            return write_checked(idle, "1")
-        if read_once(idle).startswith(b"1"):
-            write_checked(idle, "0")
-        return write_checked(file, text)

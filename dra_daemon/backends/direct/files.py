@@ -2,11 +2,16 @@
 
 import errno
 import os
+from collections.abc import Iterable
+from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
+from dra_daemon.backends.undo import IDLE_CLASS
+from dra_daemon.config.wording import closest
 from dra_daemon.errors import DraError
 
+_IDLE_FILE = "cpu.idle"
 _ROOT_VARIABLES = {"mount": "DRA_CGROUP_ROOT", "proc": "DRA_PROC_ROOT", "sysfs": "DRA_SYS_ROOT"}
 
 
@@ -48,6 +53,14 @@ def below(mount: Path, cgroup: str) -> Path:
     return folder
 
 
+def why_missing(folders: Iterable[Path]) -> str:
+    folder = next(filterfalse(os.path.isdir, folders), Path())
+    _, siblings, _ = next(os.walk(folder.parent), ("", list[str](), list[str]()))
+    meant = closest(folder.name, siblings)
+    hint = f"Did you mean {meant!r}? Otherwise create it" if meant else "Create it"
+    return f"there is no cgroup {str(folder)!r}. {hint}, or set `optional: true`."
+
+
 def read_file(file: Path) -> FileValue | None:
     """None if the cgroup or its controller is gone. Any other trouble is raised."""
     try:
@@ -74,3 +87,17 @@ def write_checked(file: Path, text: str) -> None:
     write_file(file, text)
     if (live := read_file(file)) and live.text != text:
         raise UnheededError(f"{file} reads {live.text} after writing {text}")
+
+
+def is_idle(weight_file: Path) -> bool:
+    live = read_file(weight_file.with_name(_IDLE_FILE))
+    return live is not None and live.text == "1"
+
+
+def write_weight(file: Path, text: str) -> None:
+    """The kernel takes no weight in the idle class, and resets the weight on leaving it."""
+    if text == IDLE_CLASS:
+        return write_checked(file.with_name(_IDLE_FILE), "1")
+    if is_idle(file):
+        write_checked(file.with_name(_IDLE_FILE), "0")
+    return write_checked(file, text)

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from dra_daemon.backends.direct.files import FileValue, read_file
+from dra_daemon.backends.direct.files import FileValue, is_idle, read_file
 from dra_daemon.backends.linux.cgroup import effective_cpus
 from dra_daemon.backends.linux.files import Roots, read_once
 from dra_daemon.backends.ownership import Finding, OnRival, Ownership
@@ -47,7 +47,7 @@ class OwnedFiles(Ownership):
     def read_live(self, key: Key) -> FileValue | None:
         file = self._files.file(*key)
         live = read_file(file)
-        if live and key[1] == "weight" and read_once(file.with_name("cpu.idle")).startswith(b"1"):
+        if live and key[1] == "weight" and is_idle(file):
             return live._replace(text=IDLE_CLASS)
         return live
 

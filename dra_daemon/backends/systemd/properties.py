@@ -92,7 +92,8 @@ class OwnedProperties(Ownership):
 
         def unloaded(units: Collection[str]) -> set[str]:
             replies = self._bus.call([manager_call("GetUnit", "s", unit) for unit in units])
-            return {unit for unit, reply in zip(units, replies, strict=True) if reply.refusal}
+            answers = zip(units, replies, strict=True)
+            return {unit for unit, reply in answers if "not loaded" in (reply.refusal or "")}
 
         known = [claim.original for claim in self.claims.values()]
         known += [rival.original for rival in self.rivals.values()]
