@@ -34,7 +34,7 @@ class HostMemory(NamedTuple):
     anonymous_bytes: int
 
     @classmethod
-    def parse(cls, meminfo: bytes, huge_pages_charged: bool = False) -> "HostMemory":
+    def parse(cls, meminfo: bytes, huge_pages_charged: bool) -> "HostMemory":
         """Reserved huge pages are part of the total only where they count against limits."""
         uncharged = 0 if huge_pages_charged else field(meminfo, b"Hugetlb:")
         return cls(
