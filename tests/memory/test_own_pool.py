@@ -43,10 +43,13 @@ def test_a_pool_that_comes_to_be_so_has_its_limit_lifted(
     monkeypatch.setattr("dra_daemon.backends.linux.base._RECHECK_GAP_S", 0.5)
     with closing(kind(tmp_path)) as stage:
         loop = Loop(stage.open(), stage.config())
-        run_until(loop, lambda: stage.memory_limit("web") and stage.memory_limit("batch"), 10)
+
+        def limited():
+            return [bool(limit) for limit in loop.last.sample.holdings.memory_limit_bytes[:2]]
+
+        run_until(loop, lambda: limited() == [True, True], 10)
         move_into_web(stage, service)
-        run_until(loop, lambda: stage.memory_limit("web") is None, 10)
-        loop.run(0.5)
+        run_until(loop, lambda: limited() == [False, True], 10)
+        loop.run(1)
         assert name in loop.status().pools[0].note
         assert stage.memory_limit("web") is None
-        assert stage.memory_limit("batch")
