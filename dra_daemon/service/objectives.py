@@ -16,7 +16,7 @@ from dra_daemon.service.text import describe_objective
 _LEAST_URGENCY, _MOST_URGENCY = 0.01, 1000.0
 _RISE_GAIN, _FASTEST_RISE = 3.0, 2.0
 _FALL_GAIN, _FASTEST_FALL = 0.08, 0.8
-"""Each second, urgency is multiplied by (latency / objective) ** gain, but by no more than these."""
+"""Each second, urgency is multiplied by (latency / objective) ** gain, within these bounds."""
 _TAIL_TO_MEAN = 30.0
 """The slowest requests are taken to wait at most this many times as long as the mean."""
 _WAITING_TASKS = _IN_USE = 0.1
