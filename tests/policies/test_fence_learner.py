@@ -23,7 +23,7 @@ class Host:
             Setup(("web", "batch"), CPUS, 0, learning=learning, splits=False, shares=True)
         )
         self.harm, self.in_force, self.rng = harm, in_force, np.random.default_rng(0)
-        self.reach, self.idle = CPUS, False
+        self.reach, self.idle, self.floor = CPUS, False, 0.0
 
     def run(self, uses):
         """Returns each second's cost and fence."""
@@ -32,7 +32,7 @@ class Host:
             spare = CPUS - use
             received = spare * self.reach / CPUS
             crowding = (use + received * (0.4 if self.idle else 0.8)) / CPUS
-            waiting = self.harm * use * 2 * crowding**6 * self.rng.lognormal(0, 0.25)
+            waiting = (self.floor + self.harm * use * 2 * crowding**6) * self.rng.lognormal(0, 0.25)
             costs.append(WEIGHTS[0] * waiting + spare - received)
             reaches.append(self.reach)
             self.look(np.array([use, received]), np.array([waiting, THREADS - received]))
@@ -62,6 +62,13 @@ def test_it_learns_to_close_the_fence_where_the_hog_does_more_harm_than_expected
     (costs, _), (prior_costs, _) = (host.run([1.5] * 60) for host in (learner, prior))
     assert learner.idle
     assert costs[-20:].mean() < 0.7 * prior_costs[-20:].mean()
+
+
+def test_waiting_that_no_fence_cures_is_not_blamed_on_the_hog():
+    host = Host(harm=0.1)
+    host.floor = 0.1
+    _, reaches = host.run([2, 2, 2, 4] * 20)
+    assert reaches[-20:].mean() > 0.8 * CPUS
 
 
 def test_the_fence_closes_ahead_of_a_burst_that_has_come_before():

@@ -134,5 +134,5 @@ def _by_pressure(total: float, stalls: Floats, spreads: Floats, weights: Floats)
         tails *= behind / float(tails.sum())
         return heads + tails
     yielding = tails / weights
-    rest = (behind - tails.sum()) * yielding / max(yielding.sum(), _LEAST_WEIGHT)
+    rest: Floats = (behind - tails.sum()) * yielding / max(yielding.sum(), _LEAST_WEIGHT)
     return heads + tails + np.minimum(rest, _DEEPEST_TAIL * tails)

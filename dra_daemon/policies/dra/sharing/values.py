@@ -28,8 +28,9 @@ _CAPACITY_DOUBT = 0.25
 """The prior knows a pool's capacity about four times as well as its crowding."""
 _EDGE_UNITS = 0.3
 """Demand varies within a look, so a shortage sets in over about this many units."""
-_MOST_FLATTENING = 0.5
-"""Filling the spare CPUs never helps a pool, so learning may undo only this much of that slope."""
+_MOST_FLATTENING = np.array([[3.5, 2.5], [2.3, 1.6], [1.0, 0.7], [0.3, 0.3]])
+"""Filling the spare CPUs never helps a pool, so learning may undo only about two thirds of the
+prior's slope. By load, then class."""
 
 
 def _prior_covariance() -> Floats:
@@ -38,7 +39,7 @@ def _prior_covariance() -> Floats:
     near = 0.5 ** np.abs(load[:, None] - load)
     same_fill, same_kind = fill[:, None] == fill, kind[:, None] == kind
     covariance: Floats = (
-        0.6 + 0.2 * near + 0.15 * same_fill + 0.1 * same_kind + 0.1 * near * same_fill * same_kind
+        0.6 + 0.2 * near + 0.5 * same_fill + 0.1 * same_kind + 0.1 * near * same_fill * same_kind
     )
     return covariance
 
