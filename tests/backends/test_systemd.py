@@ -143,6 +143,8 @@ def test_a_partitions_cpus_are_neither_shared_out_nor_restored_to_others(stage):
     backend, host = stage.attach(["web", "rt"])
     assert [cpu.id for cpu in host.cpus] == list(range(6))
     assert "partition" in host.pools[1].stood_down
+    backend.attach(stage.config(["web", "rt"]))
+    assert [event.name for event in backend.sample().events] == ["stood_down"]
     assert apply(backend, SetCpus("rt", frozenset({1})))[1]
     backend.attach(stage.config())
     write(backend, SetCpus("other", frozenset({0})))

@@ -10,6 +10,7 @@ import pytest
 
 from support.guest import cpus, settings, sh, until, weight
 
+pytestmark = pytest.mark.slow
 _SIOCSIFADDR = 0x8916
 
 

@@ -15,7 +15,6 @@ from dra_daemon.backends.systemd.setting import Setting
 from dra_daemon.storage import write_atomically
 from dra_daemon.units import MIB, parse_cpu_list
 from support.contract_test import POOLS
-from support.linux_tree import write_files
 from support.stages import TreeStage
 
 CONTROLS = {"AllowedCPUs": "cpu", "MemoryHigh": "memory", "CPUWeight": "weight"}
@@ -126,7 +125,10 @@ class Systemd:
         # The kernel will not empty the list of a cgroup that has tasks.
         if cpus and parse_cpu_list(cpus) <= self._every_cpu():
             files["cpuset.cpus"] = cpus
-        write_files(self.tree.folder(self.cgroups[unit]), files)
+        for name, text in files.items():
+            # A kernel's files are never empty for a moment, as a truncated one is.
+            with (self.tree.folder(self.cgroups[unit]) / name).open("r+") as file:
+                file.write(f"{text:<20}\n")
 
     def _every_cpu(self):
         return parse_cpu_list((self.tree.mount / "cpuset.cpus.effective").read_text())

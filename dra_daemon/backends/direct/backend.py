@@ -112,9 +112,13 @@ class DirectBackend(CgroupV2Backend):
     def attach(self, config: Config) -> Host:
         host, self._unusable, self._parents = self._survey(config)
         cgroups = {facts.name: config.pools[facts.name].cgroup or "" for facts in host.pools}
-        usable = {facts.name: cgroups[facts.name] for facts in host.pools if not facts.stood_down}
-        rivalled = {name: cgroup for name, cgroup in cgroups.items() if self._rival_of(cgroup)}
-        writable = Writable.of(config, usable | rivalled)
+        barred = {
+            facts.name: facts.stood_down
+            for facts in host.pools
+            if facts.stood_down and not self._rival_of(cgroups[facts.name])
+        }
+        self._tell_of_barred(barred)
+        writable = Writable.of(config, {name: cgroups[name] for name in cgroups.keys() - barred})
         if self._config is None:
             self._require_access(key for key in writable.keys if key[1] != "weight")
         self._worker.finish(partial(self._take_over, config, writable))

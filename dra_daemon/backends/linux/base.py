@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from dra_daemon.backends.linux.files import KeptFile, Roots
 from dra_daemon.backends.linux.pressure import Triggers
 from dra_daemon.backends.linux.reclaim import reclaim
 from dra_daemon.backends.linux.sampler import Sampler, Target
+from dra_daemon.backends.notices import stood_down
 from dra_daemon.backends.undo import UndoRecord
 from dra_daemon.backends.worker import Signals, Worker, one_by_one
 from dra_daemon.config.schema import Config
@@ -186,6 +187,13 @@ class CgroupV2Backend(ABC):
             self._recheck_due_s = now_s + _RECHECK_GAP_S * gaps
             same_cpus = self._shareable_cpus() in (None, {cpu.id for cpu in host.cpus})
             self._host_changed |= not same_cpus or self._as_it_is_now(host) != host
+
+    def _tell_of_barred(self, reasons: Mapping[str, str]) -> None:
+        """Pools that must not be written to. Call it before `_watch`, so that each is told once."""
+        known = {pool.name: pool.stood_down for pool in self._host.pools}
+        for pool, why in reasons.items():
+            if known.get(pool) != why:
+                self._worker.tell(stood_down(pool, why))
 
     def _folder(self, pool: str) -> Path:
         if pool not in self._folders:

@@ -111,7 +111,9 @@ class SystemdBackend(CgroupV2Backend):
             with suppress(BusError):
                 self._ask_again()
         self._config = config
-        writer.adopt(Plan.of(config, places, self._facts(places).barred()))
+        barred = self._facts(places).barred()
+        self._tell_of_barred(barred)
+        writer.adopt(Plan.of(config, places, barred))
         self._missing = frozenset(place.unit for place in places.values() if not place.folder)
         layout, host = self._survey(), self._describe((), ())
         self._other.shared = frozenset(cpu.id for cpu in host.cpus)
