@@ -171,7 +171,8 @@ def test_every_feature_works_in_the_sandbox(guest):
 
     opened = [path.resolve() for path in Path(f"/proc/{show('dra', 'MainPID')}/fd").iterdir()]
     assert cgroup_of("web.slice") / "memory.pressure" in opened
-    assert sh("grep -lx psimon /proc/[0-9]*/comm").count("comm") >= len(SLICES)
+    # One for each pool whose memory is managed. Those for CPUs come only once the loop wants them.
+    assert sh("grep -lx psimon /proc/[0-9]*/comm").count("comm") >= 2
     exposure = re.search(r"exposure level.*: ([\d.]+)", sh("systemd-analyze security dra"))
     print(f"exposure: {exposure[1]}")
     assert float(exposure[1]) <= 2.1

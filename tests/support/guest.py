@@ -123,8 +123,13 @@ def offline(*cpu_ids):
 def settings():
     """Every limit in force and every runtime drop-in. Units without a limit are left out."""
     everywhere = cpu_set(Path("/sys/devices/system/cpu/online").read_text())
-    found = {str(path): path.read_text() for path in RUNTIME_DROP_INS.glob("*/*")}
-    found |= {str(path): path.read_text() for path in Path("/run/systemd/transient").glob("*.d/*")}
+    found = {}
+    for root in (RUNTIME_DROP_INS, Path("/run/systemd/transient")):
+        for folder in root.glob("*.d"):
+            try:
+                found |= {str(path): path.read_text() for path in folder.iterdir()}
+            except FileNotFoundError:
+                found[str(folder)] = "a restore is going on"
     for folder in _unit_cgroups():
         with suppress(OSError):
             allowed = [cpus(folder)]
