@@ -43,5 +43,5 @@ def describe_objective(report: ObjectiveReport) -> str:
         return f"{goal} cannot be judged: {report.state}"
     outcome = f"{goal} is {report.state.split()[0]}, at {1000 * report.latency_s:,.1f} ms"
     if report.state == "missed elsewhere":
-        return f"{outcome}; CPUs and memory are not the cause, so nothing is taken from other pools"
+        return f"{outcome}; CPUs and memory are not the cause, so its weight is not raised for it"
     return f"{outcome}; its weight counts {report.urgency:.3g} times"
