@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from dra_daemon.policies.dra.sharing.outlook import Outlook
+from dra_daemon.policies.dra.sharing.prior import Layout
 from dra_daemon.policies.dra.sharing.shortage import Shortage
+from dra_daemon.policies.dra.sharing.values import State, Values
 from dra_daemon.policies.dra.traders import Traders
 from dra_daemon.policies.interface import FenceMarket, Observation, Setup
 
@@ -23,7 +25,7 @@ class Host:
             Setup(("web", "batch"), CPUS, 0, learning=learning, splits=False, shares=True)
         )
         self.harm, self.in_force, self.rng = harm, in_force, np.random.default_rng(0)
-        self.reach, self.idle, self.floor = CPUS, False, 0.0
+        self.reach, self.idle = CPUS, False
 
     def run(self, uses):
         """Returns each second's cost and fence."""
@@ -32,7 +34,7 @@ class Host:
             spare = CPUS - use
             received = spare * self.reach / CPUS
             crowding = (use + received * (0.4 if self.idle else 0.8)) / CPUS
-            waiting = (self.floor + self.harm * use * 2 * crowding**6) * self.rng.lognormal(0, 0.25)
+            waiting = self.harm * use * 2 * crowding**6 * self.rng.lognormal(0, 0.25)
             costs.append(WEIGHTS[0] * waiting + spare - received)
             reaches.append(self.reach)
             self.look(np.array([use, received]), np.array([waiting, THREADS - received]))
@@ -64,11 +66,18 @@ def test_it_learns_to_close_the_fence_where_the_hog_does_more_harm_than_expected
     assert costs[-20:].mean() < 0.7 * prior_costs[-20:].mean()
 
 
-def test_waiting_that_no_fence_cures_is_not_blamed_on_the_hog():
-    host = Host(harm=0.1)
-    host.floor = 0.1
-    _, reaches = host.run([2, 2, 2, 4] * 20)
-    assert reaches[-20:].mean() > 0.8 * CPUS
+def test_waiting_on_an_empty_host_does_not_inflate_what_is_expected_of_a_full_one():
+    values, layout = Values(2), Layout(CPUS, np.eye(2), np.full(2, float(CPUS)), LIGHTEST)
+    quiet, filled = (
+        State(np.array([3.0, threads]), np.full(2, float(CPUS)), np.zeros(1)) for threads in (1, 16)
+    )
+    lessons = [
+        (state, values.of(layout, state).waiting * worse)
+        for state, worse in ((quiet, 15), (filled, 1))
+    ]
+    for state, waited in lessons * 100:
+        values.learn(layout, state, waited, state.demand, ~LIGHTEST)
+    assert values.of(layout, filled).waiting[0] == pytest.approx(lessons[1][1][0], rel=0.3)
 
 
 def test_the_fence_closes_ahead_of_a_burst_that_has_come_before():
