@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from dra_daemon.arrays import Floats
 from dra_daemon.config.load import load, locating
+from dra_daemon.config.patterns import expanded
 from dra_daemon.config.schema import OTHER, Config
 from dra_daemon.config.simulation import STEP_S, Simulation
 from dra_daemon.errors import DraError
@@ -58,6 +59,8 @@ def recorded_scenario(config_path: Path, seed: int, span_s: float = DAY_S) -> Sc
     policy_file = load(config_path)
     config = policy_file.config
     recording = latest_history(config.state_dir, config.runtime_dir, span_s)
+    # A pattern's pools were recorded under their units' names.
+    config = expanded(config, dict.fromkeys(recording.pools, ()))
     known = [name for name in config.pools if name in recording.pools]
     if not known:
         raise DraError(

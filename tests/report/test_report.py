@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 from dra_daemon.cli import dra
 from dra_daemon.service.history.reader import read_history
+from dra_sim.recorded import recorded_scenario
 from dra_sim.runnable import Runnable
 
 HOSTILE = '<img src=x onerror="alert(1)">$x^$'
@@ -203,3 +204,24 @@ def test_a_pause_is_not_taken_for_the_set_up_without_dra(tmp_path):
     found = findings("--config", record(tmp_path, TAKING_TURNS[:4], dry_run=False))
     assert found["moves"] == 0
     assert [outcome["name"] for outcome in found["outcomes"]] == ["dra"]
+
+
+def test_it_says_how_often_each_objective_was_met(tmp_path):
+    policy = record(tmp_path, STEADY[:2])
+    (tmp_path / "latency").write_text("0.02")
+    goal = "latency: {file: latency, under: 50ms, max_age: 1h}"
+    policy.write_text(policy.read_text().replace("weight: 5,", f"weight: 5, {goal},"))
+    (tmp_path / "demand.csv").write_text("time,pool,cpu\n0,web,1\n300,web,1\n")
+    call("run", "--config", policy)
+    (objective,) = findings("--config", policy)["objectives"]
+    assert objective == {"pool": "web", "under_s": pytest.approx(0.05), "met_ratio": 1}
+    call("report", "--config", policy, "-o", tmp_path / "page.html")
+    assert "under 50 ms" in (tmp_path / "page.html").read_text()
+
+
+def test_a_replay_gives_a_pattern_the_pools_that_it_matched(tmp_path):
+    policy = record(tmp_path, STEADY, batch="tenant-a.slice")
+    policy.write_text(
+        policy.read_text().replace("'tenant-a.slice': {", "t: {unit: tenant-*.slice, ")
+    )
+    assert list(recorded_scenario(policy, 0).config.pools) == ["web", "tenant-a.slice"]

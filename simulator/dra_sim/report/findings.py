@@ -8,7 +8,7 @@ from msgspec import Struct
 from dra_daemon.arrays import Floats
 from dra_daemon.control.guard import fit
 from dra_daemon.units import MIB
-from dra_sim.report.story import Outcome, Story
+from dra_sim.report.story import Objective, Outcome, Story
 
 _NEGLIGIBLE_COST = 0.05
 _NEGLIGIBLE_RATIO = 0.1
@@ -47,6 +47,7 @@ class Findings(Struct, frozen=True):
     moves: int
     outcomes: tuple[Outcome, ...]
     pools: tuple[PoolFindings, ...]
+    objectives: tuple[Objective, ...]
 
 
 def findings_of(story: Story) -> Findings:
@@ -54,7 +55,9 @@ def findings_of(story: Story) -> Findings:
     helps, verdict = _of_history(story, pools) if story.dated else _of_simulation(*story.outcomes)
     if story.dated and duration_s < _ENOUGH_HISTORY_S:
         verdict += " That is from under ten minutes of history; look again after a busy day."
-    return Findings(verdict, helps, duration_s, len(story.moves), story.outcomes, pools)
+    return Findings(
+        verdict, helps, duration_s, len(story.moves), story.outcomes, pools, story.objectives
+    )
 
 
 def _of_simulation(ours: Outcome, *rivals: Outcome) -> tuple[bool, str]:

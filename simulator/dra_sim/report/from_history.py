@@ -12,7 +12,7 @@ from dra_daemon.config.schema import Config
 from dra_daemon.service.history.reader import Recording, Table
 from dra_daemon.service.protocol import MarketReport, TimedEvent
 from dra_sim.recorded import latest_history
-from dra_sim.report.story import Curve, Move, Outcome, Story
+from dra_sim.report.story import Curve, Move, Objective, Outcome, Story
 from dra_sim.runnable import is_live
 
 _NOTE = "Here moves of memory are not charged. Different hours had different loads."
@@ -44,6 +44,7 @@ def story_of_history(config_path: Path, span_s: float) -> Story:
         moves=[Move(timed.time_s, timed.event.message) for timed in moves],
         curves=_latest_curves(recording),
         outcomes=tuple(_measured(config, recording, live, moves)),
+        objectives=tuple(_objectives(recording)),
     )
 
 
@@ -58,6 +59,15 @@ def _measured(
     for name, when in (("dra", live), ("the host without dra", ~live)):
         if duration_s := float(recording.elapsed_s[when].sum()):
             yield Outcome(name, float(costs[when].sum()) / duration_s, "measured", duration_s)
+
+
+def _objectives(recording: Recording) -> Iterator[Objective]:
+    for column, pool in enumerate(recording.pools):
+        known = np.isfinite(latency_s := recording.latency_s[:, column])
+        if known.any():
+            under_s = recording.latency_objective_s[known, column]
+            met = np.average(latency_s[known] <= under_s, weights=recording.elapsed_s[known])
+            yield Objective(pool, float(under_s[-1]), float(met))
 
 
 def _filled(table: Table) -> Floats:

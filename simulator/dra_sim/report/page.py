@@ -46,6 +46,10 @@ def page_of(story: Story, findings: Findings) -> str:
         for pool in findings.pools
         if pool.mean_waiting >= 0.005
     ]
+    objectives = [
+        (one.pool, f"under {1000 * one.under_s:.4g} ms", f"{one.met_ratio:.1%} of the time")
+        for one in findings.objectives
+    ]
     moves = [
         (format_clock(move.time_s) if story.dated else f"{move.time_s:.1f}s", move.message)
         for move in reversed(story.moves[-_MOVES_LISTED:])
@@ -67,6 +71,7 @@ def page_of(story: Story, findings: Findings) -> str:
 {_table(("Pool", "Tasks waiting", "Meanwhile"), waits) if waits else "<p>Nobody waited.</p>"}
 <h2>Pools</h2>
 {_pool_table(findings.pools)}
+{_table(("Pool", "Latency objective", "Met"), objectives) if objectives else ""}
 <h2>Demand against allocation</h2>
 {_pool_sections(story, findings, charts)}
 <h2>Latest moves</h2>

@@ -30,6 +30,13 @@ class Curve(Struct, frozen=True):
     learned_ratio: float
 
 
+class Objective(Struct, frozen=True):
+    pool: str
+    under_s: float
+    met_ratio: float
+    """Of the time for which its latency was known."""
+
+
 class Story(Struct, frozen=True, kw_only=True):
     """Tables are rows × pools, and NaN where there is no value."""
 
@@ -57,3 +64,4 @@ class Story(Struct, frozen=True, kw_only=True):
     """Simulated ones had the same load, and dra's is first. Measured ones had different hours."""
     fixed_cpus: tuple[int, ...] | None = None
     """The best fixed split, where it was simulated."""
+    objectives: tuple[Objective, ...] = ()
