@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from dra_daemon.config.encode import to_plain
 from dra_daemon.config.values import Seconds
 from dra_daemon.storage import write_atomically
-from dra_sim import queues
+from dra_sim import jobs, queues
 from dra_sim.queues import CpuQueues
 from dra_sim.rules import Rule, targets
 from dra_sim.rules.table import rules
@@ -26,7 +26,7 @@ from dra_sim.scenario import Scenario, trace_scenario
 from dra_sim.suite.development import DEVELOPMENT
 
 VERSION = 1
-PROBE_S = 30.0
+PROBE_S = 10.0
 FOLDER = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dra" / "peer-costs"
 
 
@@ -36,15 +36,19 @@ def queues_of(scenario: Scenario) -> CpuQueues:
     return model
 
 
-def opening(scenario: Scenario, duration_s: float) -> Scenario:
-    """Its first seconds, all of them scored."""
-    config = scenario.with_simulation(warmup=Seconds(0), duration=Seconds(duration_s)).config
-    return trace_scenario(scenario.name, config, queues_of(scenario).trace)
+def opening(scenario: Scenario, duration_s: float, warmup_s: float = 0.0) -> Scenario:
+    return _remade(scenario, warmup=Seconds(warmup_s), duration=Seconds(duration_s))
 
 
-def late(scenario: Scenario) -> Scenario:
-    """Every move lands a step late, on a cold cache."""
-    return scenario.with_simulation(move_delay=Seconds(0.1), cold_cache=Seconds(0.02))
+def harder(scenario: Scenario) -> Scenario:
+    """Whole jobs, noisy samples, and moves that land a step late."""
+    return _remade(scenario, whole_jobs=True, noise=0.02, move_delay=Seconds(0.1))
+
+
+def _remade(scenario: Scenario, **changes: object) -> Scenario:
+    config = scenario.with_simulation(**changes).config
+    remade = trace_scenario(scenario.name, config, queues_of(scenario).trace)
+    return replace(remade, seed=scenario.seed)
 
 
 def scenario_digest(scenario: Scenario) -> bytes:
@@ -61,10 +65,10 @@ def rule_digest(name: str) -> bytes:
     arguments = code.keywords if isinstance(code, partial) else {}
     digest = hashlib.sha256(repr((VERSION, name, arguments)).encode())
     model = queues if isinstance(rule, Rule) and rule.starts_at_best_split else CpuQueues.advance
-    for part in (code.func if isinstance(code, partial) else code, targets, model):
+    for part in (code.func if isinstance(code, partial) else code, targets, model, jobs):
         digest.update(inspect.getsource(part).encode())
     probe = opening(DEVELOPMENT["dev-drift"].scenario(), PROBE_S)
-    for scenario in (probe, late(probe)):
+    for scenario in (probe, harder(probe)):
         digest.update(f"{run(scenario, name).cost:.9g}".encode())
     return digest.digest()
 

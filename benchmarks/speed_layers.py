@@ -23,7 +23,7 @@ control.loop:Loop._look
       backends.linux.memory:MemoryMeter.measure
   control.controller:Controller.look
     control.memory:MemoryLedger.open
-    policies.dra.cpu:CpuTrader.propose
+    policies.dra.splitting.trader:SplitTrader.propose
     policies.dra.memory:MemoryTrader.propose
   service.daemon:Daemon._after_look
     service.notify:Notifier.send

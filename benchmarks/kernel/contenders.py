@@ -4,6 +4,8 @@ CONTROLS = ("none", "weights", "lightest-1", "lightest-idle")
 FENCES = ("fence-1/3", "fence-1/2", "fence-3/4")
 """The lightest pool is in the idle class, and confined to this share of the CPUs."""
 DRA = ("dra", "dra-prior")
+DAEMONS = (*DRA, "dra-exclusive")
+"""The last is compared with fixed splits, named after their sizes, as in `split-6-4-1`."""
 
 
 def applicable(scenario, names):
@@ -16,8 +18,10 @@ def unit_of(pool):
 
 
 def properties(contender, scenario, pool):
-    if contender in ("none", "fifo", *DRA):
+    if contender in ("none", "fifo", *DAEMONS):
         return []
+    if contender.startswith("split-"):
+        return [f"AllowedCPUs={_own_cpus(contender, scenario.pools.index(pool))}"]
     if pool is not scenario.lightest or contender == "weights":
         return [f"CPUWeight={_kernel_weight(scenario, pool)}"]
     if contender == "lightest-1":
@@ -31,10 +35,18 @@ def properties(contender, scenario, pool):
 
 def policy(contender, scenario):
     """dra is told the weights, and nothing else."""
-    if contender not in DRA:
+    if contender not in DAEMONS:
         return None
     pools = {pool.name: {"unit": unit_of(pool), "weight": pool.weight} for pool in scenario.pools}
+    if contender == "dra-exclusive":
+        return {"pools": pools, "exclusive": True, "log_moves": "all"}
     return {"pools": pools} | ({"learning": False} if contender == "dra-prior" else {})
+
+
+def _own_cpus(contender, row):
+    """CPU 0 is left to everything else, as dra leaves one."""
+    sizes = [*map(int, contender.split("-")[1:])]
+    return f"{1 + sum(sizes[:row])}-{sum(sizes[: row + 1])}"
 
 
 def _kernel_weight(scenario, pool):

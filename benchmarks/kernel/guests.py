@@ -41,7 +41,10 @@ class Run:
 
     @property
     def folder(self):
-        made_by = _digest(HERE / "load.c"), self.contender in contenders.DRA and _daemon_digest()
+        made_by = (
+            _digest(HERE / "load.c"),
+            self.contender in contenders.DAEMONS and _daemon_digest(),
+        )
         key = hashlib.sha256(repr((self, made_by)).encode()).hexdigest()[:10]
         return RESULTS / f"{self.name}-{self.contender.replace('/', 'of')}-{self.seed}-{key}"
 
@@ -74,7 +77,7 @@ def make(runs, traces=None):
 def _prepare(stage, runs, traces):
     carry = stage / "carry"
     carry.mkdir(parents=True)
-    if any(run.contender in contenders.DRA for run in runs):
+    if any(run.contender in contenders.DAEMONS for run in runs):
         images.copy_source(stage / "src")
         images.add_compiled_code(stage)
         shutil.rmtree(stage / "src")

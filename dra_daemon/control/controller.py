@@ -219,8 +219,9 @@ class Controller:
             events = [narration.split(roster, self._allocation)] if settled else []
         if not self.mandate.tell_moves:
             return events
+        weights = self._asked[0].weights if self._asked else None
         return [
-            move for one in trades for move in narration.moves(one, roster, allocation)
+            move for one in trades for move in narration.moves(one, roster, allocation, weights)
         ] + events
 
     def _note_failures(self, sample: Sample) -> list[Event]:

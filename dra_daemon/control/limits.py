@@ -32,6 +32,7 @@ class CpuBounds(Struct, frozen=True):
     maximum: Counts
     transfer_cost: Floats
     min_hold_s: Floats
+    weights: Floats
     sharers: tuple[Sharer, ...]
     commons_row: int | None
     """In the split, this row stands for all of `sharers`, and their own bounds there are 0."""
@@ -241,6 +242,7 @@ def _cpu_bounds(config: Config, host: Host, pools: list[Pool], pins: list[Pin]) 
         np.array([most for _, most in ranges], dtype=np.int64),
         _costs([pool.transfer_cost.cpu for pool in pools], config.transfer_cost.cpu),
         np.array([pool.min_hold for pool in pools], dtype=float),
+        np.array([pool.weight for pool in pools], dtype=float),
         tuple(sharers),
         commons_row,
     )

@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 from msgspec import Struct
 
-from dra_daemon.arrays import Counts
+from dra_daemon.arrays import Counts, Floats
 from dra_daemon.backends.interface import Failure, Holdings, SetCpus, SetWeight
 from dra_daemon.control.roster import Roster
 from dra_daemon.events import Event, Resource
@@ -28,7 +28,9 @@ class Trade(Struct, frozen=True):
     proposal: Proposal | None
 
 
-def moves(trade: Trade, roster: Roster, allocation: Holdings) -> Iterator[Event]:
+def moves(
+    trade: Trade, roster: Roster, allocation: Holdings, weights: Floats | None
+) -> Iterator[Event]:
     for donor, receiver, units in _pairs((trade.after - trade.before).tolist()):
         ends = [pool for pool in (donor, receiver) if pool is not None]
         source, target = (
@@ -36,7 +38,8 @@ def moves(trade: Trade, roster: Roster, allocation: Holdings) -> Iterator[Event]
         )
         dry_run = all(roster.rehearsed[pool] for pool in ends)
         reason = "; ".join(
-            _why(trade, pool, roster.names[pool], pool == receiver) for pool in reversed(ends)
+            _why(trade, pool, _named(roster, pool, weights), pool == receiver)
+            for pool in reversed(ends)
         )
         if trade.resource == "memory" and _heap_takes_cache(trade, donor, receiver):
             reason += f"; a heap comes before cache, so give {source} a memory.min to keep its own"
@@ -123,6 +126,10 @@ def _heap_takes_cache(trade: Trade, donor: int | None, receiver: int | None) -> 
     return bool(forced and trade.after[donor] < market.busy[donor])
 
 
+def _named(roster: Roster, pool: int, weights: Floats | None) -> str:
+    return roster.names[pool] + ("" if weights is None else f" (weight {weights[pool]:.3g})")
+
+
 def _why(trade: Trade, pool: int, name: str, receiving: bool) -> str:
     market, proposal = trade.market, trade.proposal
     before = trade.before[pool]
@@ -131,6 +138,9 @@ def _why(trade: Trade, pool: int, name: str, receiving: bool) -> str:
     if trade.resource == "memory":
         used = format_size(market.busy[pool] * trade.unit_size)
     text = f"{name} uses {used} of {_amount(trade, before)}"
+    if trade.resource == "cpu" and market.busy[pool] > before + 0.05:
+        # Use is a mean since the last look, and a move takes a moment to land.
+        text = f"{name} has {_amount(trade, before)} and lately used {used}"
     if market.waiting[pool] * scale >= 0.05:
         text += f" with {market.waiting[pool] * scale:.1f} waiting"
     if before < market.held[pool] <= market.minimum[pool]:

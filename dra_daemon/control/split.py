@@ -1,5 +1,6 @@
 """Which CPUs each exclusive pool has. Here all the pools that share count as one."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -16,6 +17,10 @@ from dra_daemon.policies.interface import Market
 CpuSets = tuple[frozenset[int], ...]
 _NONE: frozenset[int] = frozenset()
 _LONGEST_BACKOFF_S = 8.0
+_STARTUP_S = 5.0
+"""Runtimes count their CPUs once, as they start. For this long a pool has its weight's share."""
+_STARTUP_COST, _STARTUP_CREDIT_S = 12.0, 180.0
+"""Each second of that takes this many to earn again: three starts in a row, then one a minute."""
 
 
 class Stake(Struct, frozen=True):
@@ -23,6 +28,9 @@ class Stake(Struct, frozen=True):
 
     cpus: frozenset[int] = _NONE
     holds_until_s: float = 0.0
+    starting_until_s: float = -math.inf
+    earned_at_s: float = -math.inf
+    """When its start-up periods so far will all have been earned again."""
 
 
 class Split:
@@ -42,6 +50,8 @@ class Split:
         self._holding_time = bool(bounds.min_hold_s.any())
         stakes = [earlier.get(name, Stake()) for name in roster.names]
         self._hold_until_s = np.array([stake.holds_until_s for stake in stakes], dtype=float)
+        self._starting_until_s = [stake.starting_until_s for stake in stakes]
+        self._earned_at_s = [stake.earned_at_s for stake in stakes]
         self._backoff = Backoff(_LONGEST_BACKOFF_S)
         self._adopted = False
         self._swappable: list[int] = []
@@ -55,7 +65,8 @@ class Split:
         self.held = _sizes(self.owned)
 
     def stakes(self) -> dict[str, Stake]:
-        stakes = map(Stake, self.cpus, self._hold_until_s.tolist())
+        times_s = self._hold_until_s.tolist(), self._starting_until_s, self._earned_at_s
+        stakes = map(Stake, self.cpus, *times_s)
         return dict(zip(self._roster.names, stakes, strict=True))
 
     def write_failed(self, pool: int, now_s: float) -> None:
@@ -83,6 +94,11 @@ class Split:
             minimum = np.maximum(minimum, np.minimum(np.ceil(busy).astype(np.int64), held))
         if self._holding_time:
             minimum = np.where(self._hold_until_s > sample.time_s, held, minimum)
+        for name in sample.started.intersection(self._roster.names):
+            self._start_up(self._roster.names.index(name), sample.time_s)
+        if max(self._starting_until_s, default=0.0) > sample.time_s:
+            minimum = self._with_startups(minimum, sample.time_s)
+            held = fit(held, minimum, self._maximum, len(self._placer.units), busy)
         if self._rehearsing:
             # Work beyond a would-be allocation would have waited, and waiting work used more.
             lacking = np.maximum(held - _sizes(live) / per_unit, 0.0)
@@ -100,6 +116,20 @@ class Split:
             self._hold_until_s = np.where(self.held > before, until_s, self._hold_until_s)
         # Placement can fall short of the counts. The next market starts from what it did.
         self._fitted = None if (self.held < self.minimum).any() else self.held
+
+    def _start_up(self, pool: int, now_s: float) -> None:
+        longer_s = now_s + _STARTUP_S - max(self._starting_until_s[pool], now_s)
+        earned_at_s = max(self._earned_at_s[pool], now_s) + _STARTUP_COST * longer_s
+        if earned_at_s <= now_s + _STARTUP_CREDIT_S:
+            self._starting_until_s[pool], self._earned_at_s[pool] = now_s + _STARTUP_S, earned_at_s
+
+    def _with_startups(self, minimum: Counts, now_s: float) -> Counts:
+        """Other pools' minimums, pins and pauses come first."""
+        units, weights = len(self._placer.units), self._bounds.weights
+        shares = np.rint(units * weights / (weights.sum() or 1.0)).astype(np.int64)
+        starting = np.greater(self._starting_until_s, now_s)
+        wanted = np.maximum(minimum, np.minimum(shares, self._maximum) * starting)
+        return fit(wanted, minimum, wanted, units, np.zeros(len(wanted)))
 
     def _intend(self, owned: list[frozenset[int]]) -> None:
         self.cpus = tuple(

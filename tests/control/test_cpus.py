@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from dra_daemon.backends.interface import SetCpus
 from dra_daemon.control.overrides import Overrides, Pin
@@ -270,3 +271,49 @@ def test_a_dry_run_beside_a_fixed_split_settles(start, machine):
     daemon.run(300)
     assert len(daemon.loop.last.allocation.cpus[0]) >= 5
     assert len(daemon.named("move")) <= moves + 1
+
+
+def starting(daemon, pool):
+    """A service starts in this pool just before the next look."""
+    backend = daemon.backend
+
+    def once():
+        del backend.sample
+        return replace(backend.sample(), started=frozenset({pool}))
+
+    backend.sample = once
+    daemon.run(1)
+
+
+@pytest.fixture
+def squeezed(start, machine):
+    machine.groups["batch"].threads = 12
+    daemon = start(machine, POOLS.replace("web.slice", "web.slice, weight: 2"))
+    daemon.run(60)
+    assert machine.counts()["web"] == 1
+    return daemon
+
+
+def test_a_starting_service_has_its_weights_share_for_a_while(squeezed, machine):
+    starting(squeezed, "web")
+    squeezed.run(3)
+    assert machine.counts() == {"web": 4, "batch": 3, "other": 1}
+    assert "must have at least 4 CPUs" in squeezed.named("move")[-1].fields["reason"]
+    assert "web (weight 2)" in squeezed.named("move")[-1].fields["reason"]
+    squeezed.run(4)
+    assert machine.counts()["web"] == 1
+
+
+def test_a_stream_of_short_units_holds_the_share_only_now_and_then(squeezed, machine):
+    held = []
+    for _ in range(240):
+        starting(squeezed, "web")
+        held.append(machine.counts()["web"] > 1)
+    assert all(held[:10])
+    assert 0 < sum(held[120:]) < 20
+
+
+def test_a_start_takes_nothing_from_a_pinned_pool(squeezed, machine):
+    squeezed.loop.override(Overrides(pins={"batch": Pin(cpus=5)}))
+    starting(squeezed, "web")
+    assert machine.counts() == {"web": 2, "batch": 5, "other": 1}

@@ -86,23 +86,22 @@ def test_damaged_models_are_dropped_and_the_policy_runs(start):
 
 def test_models_survive_a_pool_leaving_and_a_changed_cpu_count(start):
     machine = Machine.unsplit(["web", "batch", "other"])
-    machine.groups["batch"].threads = 2
+    machine.groups["batch"].threads = 4
     daemon = start(machine, POOLS)
-    daemon.run(300)
+    daemon.run(120)
 
-    def steps_learned():
-        curves = daemon.loop.export_models()["dra"]["batch"]["cpu"]["curves"]
-        return sum(map(sum, filter(None, curves)))
+    def outputs():
+        return daemon.loop.export_models()["dra"]["batch"]["cpu"]["outputs"][:-1]
 
-    learned = steps_learned()
-    assert learned > 0
+    learned = outputs()
+    assert any(learned)
     machine.groups["batch"].present, machine.online = False, frozenset(range(6))
     machine.changed = True
     daemon.run(5)
-    assert steps_learned() == learned
+    assert outputs() == learned
     machine.groups["batch"].present, machine.changed = True, True
     daemon.run(5)
-    assert steps_learned() == pytest.approx(learned)
+    assert outputs() == pytest.approx(learned, abs=0.2)
     assert not daemon.named("models_discarded") + daemon.named("policy_failed")
 
 

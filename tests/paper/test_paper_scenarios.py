@@ -79,16 +79,14 @@ def test_memory_jobs_without_a_block_size_are_refused(shortened):
     assert "memory_block" in outcome.output
 
 
-def test_the_slot_estimator_learns_job_length_and_falling_curves_that_survive(shortened):
+def test_the_default_policy_learns_that_jobs_are_long_and_its_models_survive(shortened):
     loop, _ = prepare(file_scenario(shortened()), Rule(dra, "own"))
     loop.run()
     models = json.loads(json.dumps(loop.export_models()["dra"]))
-    for model in (by_resource["cpu"] for by_resource in models.values()):
-        assert np.argmax(model["ending_shares"]) + 1 == 24
-        curves = np.array(model["curves"])
-        assert 0 <= curves.min() <= curves.max() <= 1 + 1e-9
-        assert np.diff(curves).max() < 1e-9
-    assert all(value.progress > 0.5 and value.gain <= value.loss for value in loop.explain())
+    for by_resource in models.values():
+        assert by_resource.keys() == {"cpu", "memory"}
+        assert all(model["outputs"][-1] < -1 for model in by_resource.values())
+    assert all(value.gain <= value.loss for value in loop.explain())
     successor = dra(Setup(tuple(models), 64, 8, slots=True))
     successor.import_models(models)
     assert successor.export_models() == models

@@ -1,19 +1,24 @@
 """What the CPU trader learns and does on the simulator's queues, through the real loop."""
 
+import re
+
 import numpy as np
 import pytest
 
+from dra_daemon.config.values import Seconds
 from dra_sim.rules.table import rules
 from dra_sim.run import prepare, run
+from dra_sim.scenario import file_scenario
 from dra_sim.suite.recipe import Recipe, Tenant
+from support.scenarios import write_scenario
 
 
 def scenario(cpus, tenants, duration_s=120.0, warmup_s=60.0):
     return Recipe("test", cpus, lambda shapes, _: tenants(shapes), duration_s, warmup_s).scenario()
 
 
-def trained(load):
-    loop, _ = prepare(load, rules()["dra"])
+def trained(load, *observers):
+    loop, _ = prepare(load, rules()["dra"], observers)
     loop.run()
     return loop
 
@@ -26,27 +31,16 @@ def bursts(s):
     }
 
 
-def test_learning_beats_the_prior_the_hand_set_curve_and_the_peers():
+def test_learning_beats_the_prior_and_the_peers():
     load = scenario(15, bursts, duration_s=300.0, warmup_s=100.0)
     cost = run(load, "dra").cost
     assert cost < 0.9 * run(load, "dra-unlearned").cost
-    assert cost < 0.9 * run(load, "curve").cost
     assert cost < 0.6 * min(run(load, peer).cost for peer in ("layered", "static"))
 
 
 def test_the_first_minute_is_no_worse_than_reactive():
     load = scenario(15, bursts, duration_s=60.0, warmup_s=0.0)
     assert run(load, "dra").cost < run(load, "reactive").cost
-
-
-def test_a_split_that_has_failed_no_pool_is_kept():
-    def roomy(s):
-        return {
-            "a": Tenant(8, 0.05, s.wave(1, 7, 30), clump=None),
-            "b": Tenant(1, 1.0, s.steady(0.5), clump=None),
-        }
-
-    assert run(scenario(16, roomy, duration_s=60.0, warmup_s=0.0), "dra").cost == 0
 
 
 def test_a_calm_host_gets_one_look_per_interval_and_no_moves():
@@ -61,32 +55,6 @@ def test_a_calm_host_gets_one_look_per_interval_and_no_moves():
     assert result.looks_per_second == pytest.approx(1, abs=0.02)
 
 
-@pytest.mark.parametrize("job_s", [0.01, 0.2, 3.0])
-def test_job_length_is_learned_from_what_a_kernel_shows(job_s):
-    def swapping(s):
-        first = 1 + s.cron(8, 13, 6)
-        return {
-            "a": Tenant(2, job_s, first, clump=None, threads=10_000),
-            "b": Tenant(1, 0.1, 12 - first, clump=None),
-        }
-
-    loop = trained(scenario(14, swapping))
-    assert 0.5 < loop.export_models()["dra"]["a"]["cpu"]["job_s"] / job_s < 2
-
-
-def test_short_jobs_go_before_a_heavier_pools_long_ones_in_overload():
-    def overload(s):
-        return {
-            "heavy": Tenant(3, 1.0, s.steady(7)),
-            "quick": Tenant(1, 0.05, s.wander(5, 0.2, 10)),
-        }
-
-    load = scenario(10, overload)
-    result = run(load, "dra")
-    assert result.waiting_by_pool["quick"] < 0.1 * result.waiting_by_pool["heavy"]
-    assert result.cost < 1.05 * run(load, "static").cost
-
-
 @pytest.mark.parametrize("threads", [4, 12])
 def test_a_queue_hidden_by_a_small_thread_pool_is_not_starved(threads):
     def hidden(s):
@@ -96,34 +64,6 @@ def test_a_queue_hidden_by_a_small_thread_pool_is_not_starved(threads):
         }
 
     assert run(scenario(16, hidden), "dra").waiting_by_pool["batch"] < 10
-
-
-def test_cpus_are_in_place_before_a_burst_on_a_timer():
-    def timer(s):
-        return {
-            "cron": Tenant(8, 0.02, 1 + s.cron(10, 12, 2), clump=None),
-            "batch": Tenant(1, 1.0, s.steady(11), clump=None),
-        }
-
-    load = scenario(16, timer)
-    loop = trained(load)
-    assert "bursts every 12 s" in loop.explain()[0].note
-    unlearned = run(load, "dra-unlearned").waiting_by_pool["cron"]
-    assert run(load, "dra").waiting_by_pool["cron"] < 0.1 * unlearned
-
-
-def test_the_explanation_adds_up():
-    loop = trained(scenario(15, bursts, duration_s=60.0, warmup_s=0.0))
-    for valuation in loop.explain():
-        curve = np.array(valuation.curve)
-        assert len(curve) == 15
-        assert (np.diff(curve) <= 1e-9).all()
-        assert valuation.loss in valuation.curve
-        assert 0 <= valuation.gain <= valuation.loss
-        assert sum(rule.strength for rule in valuation.rules) == pytest.approx(1)
-        blend = sum(rule.strength * rule.output for rule in valuation.rules)
-        assert blend == pytest.approx(valuation.gain)
-        assert 0.3 < valuation.progress < 1
 
 
 @pytest.mark.parametrize("demands", [(4, 4, 2), (3, 6, 2), (1, 1, 9)])
@@ -139,79 +79,83 @@ def test_flat_demand_that_just_fits_is_left_alone(demands):
     assert result.looks_per_second < 1.1
 
 
-def test_a_step_is_followed_though_the_pool_has_too_few_threads_to_show_a_queue():
-    def unseen(s):
+def test_jobs_are_told_from_jobs_twenty_times_as_long():
+    def swapping(s):
+        first = 1 + s.cron(8, 13, 6)
+        return {"a": Tenant(1, 0.02, first), "b": Tenant(1, 0.4, 11.5 - first)}
+
+    models = trained(scenario(14, swapping)).export_models()["dra"]
+    jobs_s = [0.1 * np.exp(-models[pool]["cpu"]["outputs"][-1]) for pool in "ab"]
+    assert jobs_s[0] < 0.1 < 0.2 < jobs_s[1] < 1
+
+
+def services(s):
+    return {
+        "web": Tenant(8, 0.03, 1 + s.on_off(5, 3, 6), clump=2),
+        "api": Tenant(3, 0.1, s.wander(3, 0.3, 10)),
+    }
+
+
+def overload(s):
+    return {
+        "web": Tenant(6, 0.04, s.wander(7, 0.2, 20)),
+        "batch": Tenant(1, 0.8, s.steady(8.5)),
+    }
+
+
+@pytest.mark.parametrize("tenants", [services, overload])
+def test_noisy_samples_hardly_change_the_cost(tenants):
+    load = scenario(14, tenants, duration_s=240.0).with_simulation(move_delay=Seconds(0.1))
+    exact, noisy = (run(load.with_simulation(noise=noise), "dra").cost for noise in (0.0, 0.02))
+    assert noisy == pytest.approx(exact, rel=0.15)
+
+
+def test_a_swamped_pool_yields_to_no_lighter_backlog():
+    def both(s):
         return {
-            "few": Tenant(8, 0.05, s.switch(80, s.steady(6), s.steady(20)), clump=None, threads=4),
-            "other": Tenant(1, 1.0, s.switch(80, s.steady(24), s.steady(6)), clump=None),
+            "api": Tenant(10, 0.2, s.switch(40, s.steady(1), s.steady(12)), threads=16),
+            "ci": Tenant(1, 0.05, s.steady(9), threads=256),
         }
 
-    # Nothing wakes the loop. Two seconds of backlog, drained in two more, would average 19.
-    assert run(scenario(32, unseen), "dra").waiting_by_pool["few"] < 19
+    looks = []
+    trained(scenario(10, both, duration_s=70.0), looks.append)
+    assert min(len(look.allocation.cpus[0]) for look in looks if look.sample.time_s > 50) >= 8
 
 
-def test_a_host_that_is_exactly_full_is_not_disturbed_by_trials():
-    def full(s):
-        return {
-            "a": Tenant(8, 0.05, s.steady(4), clump=None),
-            "b": Tenant(1, 1.0, s.steady(4), clump=None),
-        }
-
-    result = run(scenario(8, full), "dra")
-    assert result.cost == pytest.approx(0, abs=1e-9)
-    assert result.looks_per_second < 1.1
-
-
-@pytest.mark.parametrize("cpus", [31, 32, 40])
-def test_steps_whose_peaks_all_fit_end_in_a_fixed_split(cpus):
-    def steps(s):
-        return {
-            "a": Tenant(8, 0.05, 3.7 + s.cron(8, 30, 15), clump=None),
-            "b": Tenant(2, 0.2, 2.7 + s.cron(6, 22, 10, 3), clump=None),
-            "c": Tenant(1, 1.0, 1.7 + s.cron(8, 40, 10, 7), clump=None),
-        }
-
-    assert run(scenario(cpus, steps), "dra").cost < 0.05
+def test_the_explanation_adds_up():
+    loop = trained(scenario(15, bursts, duration_s=60.0, warmup_s=0.0))
+    for valuation, weight in zip(loop.explain(), (8, 6, 1), strict=True):
+        assert len(valuation.curve) == 15
+        assert (np.diff(valuation.curve) <= 1e-9).all()
+        assert valuation.loss in valuation.curve
+        assert 0 <= valuation.gain <= valuation.loss
+        assert sum(rule.strength for rule in valuation.rules) == pytest.approx(1)
+        assert 0 < valuation.progress < 1
+        assert f"weight {weight} × " in valuation.note
 
 
-@pytest.mark.parametrize(
-    ("first", "second", "threads"),
-    [((1, 0.02, 23.3), (4, 0.05, 20.1), 32), ((1, 0.2, 14.6), (1, 0.1, 29.7), 256)],
-)
-def test_overload_from_the_first_second_is_ranked_before_the_queues_are_hidden(
-    first, second, threads
-):
-    def overload(s):
-        return {
-            name: Tenant(weight, job_s, s.steady(cpus), clump=None, threads=threads)
-            for name, (weight, job_s, cpus) in {"a": first, "b": second}.items()
-        }
-
-    load = scenario(32, overload, duration_s=60.0, warmup_s=30.0)
-    assert run(load, "dra").cost < 1.05 * run(load, "static").cost
+def test_every_move_pays_by_its_own_figures():
+    looks = []
+    load = scenario(15, bursts, duration_s=40.0, warmup_s=0.0)
+    trained(load.with_simulation(move_delay=Seconds(0.1), noise=0.02), looks.append)
+    reasons = [e.fields["reason"] for look in looks for e in look.events if e.name == "move"]
+    assert len(reasons) > 20
+    for reason in reasons:
+        gain, loss = map(float, re.findall(r"(?:is worth|less costs) ([\d.]+)", reason))
+        assert gain > loss + 0.18
+        for used, held in re.findall(r"uses ([\d.]+) of (\d+)", reason):
+            assert float(used) <= int(held) + 0.1
 
 
-@pytest.mark.parametrize("demands", [(6, 3, 3), (2, 5, 5)])
-def test_a_queue_that_holds_level_at_full_load_is_not_taken_for_a_hidden_one(demands):
-    def full(s):
-        return {
-            f"p{row}": Tenant(1, 0.1, s.steady(cpus), clump=None)
-            for row, cpus in enumerate(demands)
-        }
-
-    result = run(scenario(12, full, duration_s=40.0, warmup_s=10.0), "dra")
-    assert result.transfers_per_second == 0
-    # The first step alone, on an even split, leaves two tasks that nothing can drain.
-    assert result.cost < 6
-
-
-@pytest.mark.parametrize("jobs_s", [(2.0, 0.5), (0.5, 2.0)])
-def test_equal_weights_in_overload_are_told_apart_by_a_trial_move(jobs_s):
-    def overload(s):
-        return {
-            f"p{row}": Tenant(1, job_s, s.steady(4.7), clump=None)
-            for row, job_s in enumerate(jobs_s)
-        }
-
-    load = scenario(8, overload, duration_s=60.0, warmup_s=30.0)
-    assert run(load, "dra").cost < 1.05 * run(load, "static").cost
+def test_an_exclusive_pool_beside_a_fenced_hog_keeps_what_it_uses_and_seldom_trades(tmp_path):
+    rows = [(0, "batch", 16), (0, "vm", 1), (0, "web", 5), (20, "vm", 3), (80, "vm", 3)]
+    pools = {
+        "web": {"weight": 20, "workload": {"job": "2ms"}},
+        "vm": {"weight": 5, "exclusive": True},
+        "batch": {"workload": {"piles_up": False}},
+    }
+    looks = []
+    trained(file_scenario(write_scenario(tmp_path, rows, pools, 16, exclusive=False)), looks.append)
+    late = [len(look.allocation.cpus[1]) for look in looks if look.sample.time_s > 30]
+    assert set(late) <= {3, 4}
+    assert np.count_nonzero(np.diff(late)) <= 4

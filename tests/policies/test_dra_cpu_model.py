@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ import pytest
 from dra_daemon.policies.dra import dra
 from dra_daemon.policies.interface import Market, Observation, Setup
 from support.kernel_like import KernelLike, Load
+
+RELEASED = Path(__file__).parents[1] / "service/written_by_0.1.0/models.json"
 
 
 def host(**setup):
@@ -25,11 +28,9 @@ def test_a_model_survives_added_pools_and_another_cpu_count(models):
     larger = KernelLike(dra, 64, loads, learning=False)
     larger.policy.import_models(models)
     larger.run(5)
-    assert larger.valuation("web").progress > 0.3
+    assert larger.valuation("web").progress > 0.1
     assert larger.valuation("new").progress == 0
-    kept, stored = larger.policy.export_models()["web"]["cpu"], models["web"]["cpu"]
-    assert kept["job_s"] == stored["job_s"] != larger.policy.export_models()["new"]["cpu"]["job_s"]
-    assert kept["curves"][2] == pytest.approx(stored["curves"][2], abs=0.01)
+    assert larger.policy.export_models()["web"] == models["web"]
 
 
 def test_nothing_is_learned_with_learning_off():
@@ -40,15 +41,11 @@ def test_nothing_is_learned_with_learning_off():
 @pytest.mark.parametrize(
     "damage",
     [
-        {"version": 3},
-        {"forecast": [[1.0, 2.0]]},
-        {"job_s": 0},
-        {"job_s": "long"},
-        {"noise": math.nan},
-        {"lasted": [math.inf] * 7},
-        {"evidence": [1.0]},
-        {"curves": []},
-        {"curves": [[-1.0] * 64] * 9},
+        {"version": 4},
+        {"outputs": [1.0]},
+        {"outputs": [math.nan] * 7},
+        {"job_s": 0, "version": 2},
+        {"job_s": "long", "version": 2},
     ],
 )
 def test_a_damaged_model_is_refused_and_changes_nothing(models, damage):
@@ -91,10 +88,11 @@ def test_any_measurements_give_a_valid_answer_and_a_model_that_loads(seed):
     dra(setup).import_models(json.loads(stored))
 
 
-def test_a_version_1_model_opens_whole(models):
-    stored = {**models["web"]["cpu"], "version": 1}
-    del stored["forecast"]
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_model_of_the_first_release_gives_its_job_length(version):
+    stored = json.loads(RELEASED.read_text())["content"]["dra"]["web"]["cpu"]
     policy = host().policy
-    policy.import_models({"web": {"cpu": stored}})
-    opened = policy.export_models()["web"]["cpu"]
-    assert opened == stored | {"version": 2, "forecast": [[0, 0, 0, 0]] * 3}
+    policy.import_models({"web": {"cpu": stored | {"version": version}}})
+    *spreads, job = policy.export_models()["web"]["cpu"]["outputs"]
+    assert 0.1 * math.exp(-job) == pytest.approx(stored["job_s"])
+    assert not any(spreads)

@@ -1,4 +1,4 @@
-"""The default policy on hosts whose pools queue for CPUs and stall on memory."""
+"""The default policy, as one trader for each market. Each is imported only if it is needed."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -40,14 +40,16 @@ class Traders(Policy):
         super().__init__(setup)
         self._traders: dict[str, Trader] = {}
         if setup.splits:
-            from dra_daemon.policies.dra.cpu import CpuTrader
+            from dra_daemon.policies.dra.splitting.trader import SplitTrader
 
-            self._traders["cpu"] = CpuTrader(setup)
+            self._traders["cpu"] = SplitTrader(setup, "cpu")
+            if setup.slots and setup.memory_units:  # Jobs queue for blocks as they do for CPUs.
+                self._traders["memory"] = SplitTrader(setup, "memory")
         if setup.shares:
             from dra_daemon.policies.dra.sharing.trader import FenceTrader
 
             self._traders["fences"] = FenceTrader(setup)
-        if setup.memory_units:
+        if setup.memory_units and not setup.slots:
             from dra_daemon.policies.dra.memory import MemoryTrader
 
             self._traders["memory"] = MemoryTrader(setup)
@@ -85,17 +87,18 @@ class Traders(Policy):
 
 
 def _commons_as_one(seen: Observation) -> Observation:
-    """One more CPU for the commons goes to whoever waits there, so it has their mean weight.
+    """One more CPU for the commons goes mostly to its longest queue, and so has that weight.
 
+    Squares keep a heavy pool's brief waits from swinging the price of a light pool's long queue.
     CPUs that a fence keeps empty are not spare, so waiting tasks count as filling them.
     """
     if seen.fences is None:
         return seen
     sharing = seen.fences.held > 0
-    waiting = seen.fences.waiting * sharing
-    if not waiting.sum() > 0:
+    claims = seen.fences.waiting**2 * sharing
+    if not claims.sum() > 0:
         return seen
-    weight = waiting @ seen.weights / waiting.sum()
+    weight = claims @ seen.weights / claims.sum()
     cpu = seen.cpu
     filling = np.clip(cpu.held - cpu.busy, 0.0, cpu.waiting) * sharing
     cpu = replace(cpu, busy=cpu.busy + filling, waiting=cpu.waiting - filling)

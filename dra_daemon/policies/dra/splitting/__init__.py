@@ -1,0 +1,1 @@
+"""The learner for pools that own their units. docs/learning.md explains it."""
