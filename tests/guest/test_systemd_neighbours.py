@@ -65,12 +65,14 @@ def test_a_split_that_would_keep_units_from_starting_is_refused(guest, backend):
 @pytest.mark.slow
 def test_a_handmade_slice_keeps_its_settings(guest, backend):
     own = CGROUPS / "sched.slice"
-    own.mkdir()
-    sh(f"echo +cpuset +memory >{CGROUPS}/cgroup.subtree_control")
+    job = own / "job.scope"
+    job.mkdir(parents=True)
+    # Passing the controllers on is what keeps systemd from switching them off at the root.
+    sh(f"echo +cpuset +memory | tee {CGROUPS}/cgroup.subtree_control {own}/cgroup.subtree_control")
     theirs = {"cpuset.cpus": "1-3\n", "memory.max": f"{2**29}\n"}
     with subprocess.Popen(["sleep", "infinity"]) as task:
         try:
-            for name, text in (theirs | {"cgroup.procs": str(task.pid)}).items():
+            for name, text in (theirs | {"job.scope/cgroup.procs": str(task.pid)}).items():
                 (own / name).write_text(text)
             config = configure(guest, exclusive=True)
             assert "/sched.slice is no systemd unit" in backend.inspect(config).lacks[-1]
@@ -81,6 +83,7 @@ def test_a_handmade_slice_keeps_its_settings(guest, backend):
             assert {name: (own / name).read_text() for name in theirs} == theirs
         finally:
             task.kill()
+    job.rmdir()
     own.rmdir()
 
 
