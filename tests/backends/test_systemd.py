@@ -209,3 +209,21 @@ def test_a_service_that_starts_in_an_exclusive_pool_is_reported_once(stage, cgro
     stage.systemd.start(cgroup)
     backend.wait(backend.now_s() + 0.05, False, False)
     assert [backend.sample().started for _ in range(2)] == [started, set()]
+
+
+def test_a_write_behind_systemds_back_and_a_persistent_one_both_stay(stage):
+    backend, host = stage.attach()
+    stage.split(backend, host)
+    write_files(stage.cgroup("batch"), {"cpuset.cpus": "2-4"})
+    persistent = {
+        "etc/systemd/system.control/web.slice.d/50-MemoryHigh.conf": f"MemoryHigh={2**29}"
+    }
+    write_files(stage.tree.root, persistent)
+    stage.systemd.files["web.slice"]["MemoryHigh"] = str(2**29)
+    write_files(stage.cgroup("web"), {"memory.high": 2**29})
+    sample_until(
+        backend, lambda _: all(p.stood_down for p in backend.attach(stage.config()).pools[:2])
+    )
+    backend.restore()
+    assert stage.settings() == {"web": (EVERY_CPU, 2**29), "batch": ({2, 3, 4}, None)}
+    assert not [name for name in stage.systemd.drop_in_names() if "dra" in name]
