@@ -23,7 +23,7 @@ from dra_daemon.policies.interface import (
 _SPARE_OWED = 0.54
 """The lightest pools are promised half of the CPU that the others leave, and this has a margin."""
 _SURCHARGE_RATE = 0.25
-"""Per second. It settles in half a minute, and hardly follows a burst."""
+"""Per second. It takes tens of seconds to settle, and so hardly follows a burst."""
 _STANDING_PRICE = 2.0
 _OPTIMISM = 0.8
 """Harm is priced this many standard deviations below its estimate, so that a setting which is
