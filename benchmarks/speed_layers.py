@@ -24,6 +24,7 @@ control.loop:Loop._look
   control.controller:Controller.look
     control.memory:MemoryLedger.open
     policies.dra.splitting.trader:SplitTrader.propose
+    policies.dra.sharing.trader:FenceTrader.propose
     policies.dra.memory:MemoryTrader.propose
   service.daemon:Daemon._after_look
     service.notify:Notifier.send

@@ -36,6 +36,9 @@ class Record:
         lists = self.series(pool, "cpuset.cpus.effective")
         return np.array([len(parse_cpu_list(text)) or self.run.scenario.cpus for text in lists])
 
+    def whole_cost(self):
+        return self.score(self.run.first_s, self.run.last_s).cost
+
     def looks_per_s(self):
         service = self.result["status"]["service"]
         return service["looks"] / service["uptime_s"]

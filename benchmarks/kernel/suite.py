@@ -5,7 +5,7 @@ from guests import Run
 from scenarios import ALL
 
 SCORED_S = (48, 60)
-"""dra starts a while before, knowing nothing. The others learn nothing, and only need queues to form."""
+"""dra starts a while before, knowing nothing. The others only need queues to form."""
 LEAD_IN_S = {"dra": 36, "dra-prior": 12}
 SEEDS = {"6.12": (1, 2, 3), "6.1": (1,)}
 EVERYONE = (*contenders.CONTROLS, *contenders.FENCES, *contenders.DRA)

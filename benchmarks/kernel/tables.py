@@ -73,7 +73,7 @@ def show(names, kernel):
                 f"{one.ratio('dra'):.2f}×",
                 f"{one.mean('dra', 'p99_wait_ms'):.1f} ms, {one.ratio('dra', 'p99_wait_ms'):.2f}×",
                 f"{one.mean('dra', 'spare_share'):.0%}" if one.scenario.saturated else "",
-                f"{one.of_dra(lambda record: record.score(record.run.first_s, record.run.last_s).cost) / one.mean('none'):.2f}×",
+                f"{one.of_dra(Record.whole_cost) / one.mean('none'):.2f}×",
                 f"{one.of_dra(Record.looks_per_s):.2f}",
                 f"{one.of_dra(Record.writes_per_s):.2f}",
             )

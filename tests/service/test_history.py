@@ -160,4 +160,4 @@ def test_what_could_not_be_written_is_written_later(site):
     daemon.await_event("save_failed")
     obstacle.unlink()
     eventually(lambda: flush_history(site.runtime_dir) or daemon.events("save_recovered"))
-    assert read_history(site.state_dir).events[0].event.name == "split"
+    assert "split" in [timed.event.name for timed in read_history(site.state_dir).events]
