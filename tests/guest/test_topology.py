@@ -26,7 +26,7 @@ def test_the_kernels_topology_is_read():
 def test_load_moves_whole_cores_within_a_pools_node(guest):
     guest.slices(*SLICES[:2])
     pools = POOLS | {"web": {"unit": "web.slice", "numa_nodes": [1]}}
-    guest.start_dra({"pools": pools})
+    guest.start_dra({"exclusive": True, "pools": pools})
     until(lambda: disjoint(*SLICES))
     for busy in SLICES[:2]:
         job = guest.burn(busy, 4)
@@ -45,7 +45,7 @@ def test_load_moves_whole_cores_within_a_pools_node(guest):
 def test_a_podman_container_follows_its_slice_across_restarts(guest, tmp_path):
     sh(f"tar -C {busybox_root(tmp_path / 'root')} -c . | {PODMAN} import - box")
     guest.slices(*SLICES[:2])
-    guest.start_dra({"pools": POOLS})
+    guest.start_dra({"exclusive": True, "pools": POOLS})
     options = "--name box --network none --cgroup-parent web.slice"
     sh(f"{PODMAN} run -d {options} box sh -c '{spin(4)}'")
     seen = set()
