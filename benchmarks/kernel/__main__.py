@@ -21,6 +21,7 @@ def main():
     parser.add_argument("--development", action="store_true", help="the scenarios to tune on")
     parser.add_argument("--traces", type=Path, help="the folder of public traces")
     parser.add_argument("--guests", type=int, default=2, help="how many to run at once")
+    parser.add_argument("--no-run", action="store_true", help="show only the runs already made")
     parser.add_argument("--plot", type=Path, help="draw the results into this file")
     arguments = parser.parse_args()
     if unknown := set(arguments.scenarios) - set(ALL):
@@ -35,7 +36,11 @@ def main():
 
     boots = [*suite.boots(names), *([run] for run in suite.overloads(overloaded))]
     with ThreadPoolExecutor(arguments.guests) as pool:
-        list(pool.map(partial(guests.make, traces=arguments.traces), boots))
+        list(
+            pool.map(
+                partial(guests.make, traces=arguments.traces), [] if arguments.no_run else boots
+            )
+        )
     for kernel in suite.SEEDS if names else ():
         tables.show(names, kernel)
     tables.show_overloads(overloaded)

@@ -1,7 +1,6 @@
 """Each scenario's cost beside the best control's, and one fence as it follows load."""
 
 import numpy as np
-from contenders import FENCES
 from matplotlib.figure import Figure
 from tables import Results
 
@@ -13,7 +12,7 @@ def draw(names, path):
     figure = Figure(figsize=(10, 3.3), layout="constrained")
     costs, timeline = figure.subplots(1, 2, width_ratios=(1.2, 1))
     places = np.arange(len(results))
-    fences = [min(map(one.ratio, FENCES)) if one.scenario.lightest else np.nan for one in results]
+    fences = [one.ratio(one.fence) if one.fence else np.nan for one in results]
     costs.bar(
         places - 0.2, np.minimum(fences, 1.5), 0.4, color="#b8c0c8", label="best hand-set fence"
     )

@@ -1,6 +1,7 @@
-"""The results, as Markdown."""
+"""The results, as Markdown. A dagger marks a figure that lacks some seeds."""
 
-from statistics import fmean, geometric_mean
+from math import exp, log, nan
+from statistics import fmean
 
 import suite
 from contenders import CONTROLS, FENCES, applicable
@@ -13,22 +14,33 @@ class Results:
 
     def __init__(self, name, kernel):
         self.name, self.scenario = name, ALL[name]
-        self.records = {
-            contender: [
-                Record(suite.run_of(name, contender, seed, kernel)) for seed in suite.SEEDS[kernel]
-            ]
+        runs = {
+            contender: [suite.run_of(name, contender, seed, kernel) for seed in suite.SEEDS[kernel]]
             for contender in applicable(self.scenario, suite.EVERYONE)
         }
+        self.records = {
+            contender: records
+            for contender, some in runs.items()
+            if (records := [Record(run) for run in some if run.is_done])
+        }
+        self.seeds = len(suite.SEEDS[kernel])
         self.scores = {
             contender: [record.score(*suite.SCORED_S) for record in records]
             for contender, records in self.records.items()
         }
         self.control = min((one for one in CONTROLS if one in self.scores), key=self.mean)
+        self.fence = min((f for f in FENCES if f in self.scores), key=self.mean, default=None)
 
     def mean(self, contender, figure="cost"):
-        """With equal weights, a control that holds the lightest pool back is plain weights."""
-        scores = self.scores.get(contender, self.scores["weights"])
-        return fmean(getattr(score, figure) for score in scores)
+        """NaN if it has not run. With equal weights nothing is held back, as under `weights`."""
+        if not self.scenario.lightest and contender not in self.scores:
+            contender = "weights"
+        return fmean([getattr(one, figure) for one in self.scores.get(contender, ())] or [nan])
+
+    def cell(self, contender):
+        if contender not in self.scores:
+            return ""
+        return f"{self.mean(contender):,.1f}{'†' * (len(self.scores[contender]) < self.seeds)}"
 
     def ratio(self, contender, figure="cost"):
         return self.mean(contender, figure) / self.mean(self.control, figure)
@@ -45,10 +57,10 @@ def show(names, kernel):
         (
             (
                 f"`{one.name}`",
-                *(f"{one.mean(c):.1f}" if c in one.scores else "" for c in CONTROLS),
-                f"{min(map(one.mean, FENCES)):.1f}" if one.scenario.lightest else "",
-                f"{one.mean('dra-prior'):.1f}",
-                f"**{one.mean('dra'):.1f}**",
+                *map(one.cell, CONTROLS),
+                one.cell(one.fence),
+                one.cell("dra-prior"),
+                f"**{one.cell('dra')}**",
                 ", ".join(f"{score.cost:.1f}" for score in one.scores["dra"]),
             )
             for one in results
@@ -98,7 +110,7 @@ def show(names, kernel):
 
 
 def show_overloads(names):
-    for run in suite.overloads(names):
+    for run in filter(lambda run: run.is_done, suite.overloads(names)):
         record, pools = Record(run), run.scenario.pools
         per_weight = run.scenario.cpus / sum(pool.weight for pool in pools)
         worst = min(
@@ -109,7 +121,11 @@ def show_overloads(names):
         print(f"{run.name}, Linux {run.kernel}: no pool got under {worst:.0%} of its share in 10 s")
 
 
+def geometric_mean(values):
+    return exp(fmean(map(log, values)))
+
+
 def _table(columns, rows):
     print(f"| {' | '.join(columns)} |\n|---|{'--:|' * (len(columns) - 1)}")
     for cells in rows:
-        print(f"| {' | '.join(cells)} |")
+        print(f"| {' | '.join('' if cell.startswith('nan') else cell for cell in cells)} |")
