@@ -115,4 +115,4 @@ class Cgroup:
         self.exists = len(words) > 1
         self.births += self.exists
         self._used_us = int(words[1]) if self.exists else 0
-        self._stalled_us = None
+        self._stalled_us = stall_us(self._pressure.read())
