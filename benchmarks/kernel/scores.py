@@ -39,6 +39,12 @@ class Record:
     def whole_cost(self):
         return self.score(self.run.first_s, self.run.last_s).cost
 
+    def seen_share(self):
+        """What dra measured of the heaviest pool's waiting, over what its jobs timed."""
+        pool = self.run.scenario.heaviest
+        (seen,) = (one for one in self.result["status"]["pools"] if one["name"] == pool.name)
+        return seen["waiting_total_s"] / self.waits_s(pool, 0, self.run.seconds).sum()
+
     def looks_per_s(self):
         service = self.result["status"]["service"]
         return service["looks"] / service["uptime_s"]

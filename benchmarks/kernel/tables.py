@@ -77,6 +77,7 @@ def show(names, kernel):
             "From its start, ÷ none",
             "Looks/s",
             "Writes/s",
+            "Waiting seen",
         ),
         (
             (
@@ -88,6 +89,7 @@ def show(names, kernel):
                 f"{one.of_dra(Record.whole_cost) / one.mean('none'):.2f}×",
                 f"{one.of_dra(Record.looks_per_s):.2f}",
                 f"{one.of_dra(Record.writes_per_s):.2f}",
+                f"{one.of_dra(Record.seen_share):.2f}×",
             )
             for one in results
         ),

@@ -153,7 +153,7 @@ def test_a_saturated_pool_still_waits_without_schedstat(tree, watch, psi):
             tree.use_cpu(path, used)
             stall(tree, path, "cpu.pressure", stalled * second)
             if not psi:
-                (tree.folder(path) / "cpu.pressure").unlink()
+                (tree.folder(path) / "cpu.pressure").write_text("")
         waiting = sampler.measure(second).waiting
     assert waiting == pytest.approx([1, 0])
 
