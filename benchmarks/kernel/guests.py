@@ -32,8 +32,6 @@ class Run:
     first_s: int
     last_s: int
     """The part of the scenario's load to play."""
-    exact: bool = False
-    """Also read every thread's own waiting, which is slow."""
 
     @property
     def seconds(self):
@@ -111,7 +109,6 @@ def _plan(run, carry, traces):
         "pools": pools,
         "policy": contenders.policy(run.contender, run.scenario),
         "prefix": "chrt --fifo 1" if run.contender == "fifo" else "",
-        "exact": run.exact,
     }
 
 

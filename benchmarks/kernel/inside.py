@@ -12,7 +12,7 @@ from pathlib import Path
 CARRY, OUT, CGROUPS = Path("/carry"), Path("/out"), Path("/sys/fs/cgroup")
 LEAD_S = 0.5
 """For the loads to start their threads."""
-WATCHED = ("cpu.stat", "cpu.pressure", "cpuset.cpus.effective", "cpu.idle")
+WATCHED = ("cpu.stat", "cpuset.cpus.effective", "cpu.idle")
 
 
 def call(*words):
@@ -37,14 +37,8 @@ def launch(pool, run, folder):
     call("systemd-run", "-q", *where, "sh", "-c", script.replace("$", "$$"))
 
 
-def observe(pool, exact):
-    folder = CGROUPS / pool["cgroup"]
-    seen = {name: read(folder / name) for name in WATCHED}
-    if exact:
-        threads = (t for path in folder.rglob("cgroup.threads") for t in read(path).split())
-        stats = (read(Path(f"/proc/{thread}/schedstat")).split() for thread in threads)
-        seen["waited_ns"] = sum(int(words[1]) for words in stats if words)
-    return seen
+def observe(pool):
+    return {name: read(CGROUPS / pool["cgroup"] / name) for name in WATCHED}
 
 
 def watch(run, start_s):
@@ -53,8 +47,7 @@ def watch(run, start_s):
         time.sleep(max(start_s + min(second, run["seconds"] - 0.01) - time.monotonic(), 0))
         yield {
             "time_s": time.monotonic() - start_s,
-            "pools": {pool["name"]: observe(pool, run["exact"]) for pool in run["pools"]},
-            "schedstat": read(Path("/proc/schedstat")) if run["exact"] else "",
+            "pools": {pool["name"]: observe(pool) for pool in run["pools"]},
         }
 
 

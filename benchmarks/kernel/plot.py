@@ -21,7 +21,7 @@ def draw(names, path):
     costs.axhline(1, color="black", linewidth=0.8, label="best kernel control")
     costs.set_xticks(places, names)
     costs.set(ylim=(0, 1.5), title=f"Cost, relative to the best control (Linux {KERNEL})")
-    costs.legend(loc="upper left", frameon=False, fontsize=8)
+    costs.legend(loc="upper center", ncols=3, frameon=False, fontsize=8)
 
     record = results[0].records["dra"][0]
     *services, batch = record.run.scenario.pools

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dra_daemon.service.history.reader import read_history
 from dra_daemon.units import parse_cpu_list
 
 
@@ -41,9 +42,11 @@ class Record:
 
     def seen_share(self):
         """What dra measured of the heaviest pool's waiting, over what its jobs timed."""
-        pool = self.run.scenario.heaviest
-        (seen,) = (one for one in self.result["status"]["pools"] if one["name"] == pool.name)
-        return seen["waiting_total_s"] / self.waits_s(pool, 0, self.run.seconds).sum()
+        pool, history = self.run.scenario.heaviest, read_history(self.folder / "state")
+        # At first, jobs also queue for a thread, which no kernel shows.
+        first_s, column = 12, history.pools.index(pool.name)
+        seen_s = history.cpu_waiting[first_s:, column] @ history.elapsed_s[first_s:]
+        return seen_s / self.waits_s(pool, first_s, self.run.seconds).sum()
 
     def looks_per_s(self):
         service = self.result["status"]["service"]
