@@ -97,7 +97,10 @@ class CpuAllocation:
             ]
         self._in_step = None if stale or self.split.resting else (live, wanted)
         least = self.split.minimum * self._bounds.placer.cpus_per_unit
-        return (*weights, *_in_order(stale, live, wanted, least, self._roster.names))
+        for pool in self._bounds.sharers:
+            least[pool.row] = pool.kept_clear * self._bounds.placer.cpus_per_unit
+        order = _in_order(stale, live, wanted, least, self._sharers)
+        return (*weights, *(SetCpus(self._roster.names[row], cpus) for row, cpus in order))
 
     def _commons_units(self) -> frozenset[int]:
         """On a host with too few CPUs to go round, those that share go unconfined."""
@@ -123,27 +126,27 @@ class CpuAllocation:
 
 
 def _in_order(
-    rows: list[int], live: CpuSets, wanted: CpuSets, least: Counts, names: Sequence[str]
-) -> list[SetCpus]:
-    """Each pool moves once the CPUs that it gains have been let go."""
+    rows: list[int], live: CpuSets, wanted: CpuSets, least: Counts, sharers: Sequence[int]
+) -> list[tuple[int, frozenset[int]]]:
+    """Each pool moves once the CPUs that it gains have been let go, unless it may share them."""
     pending = {row: live[row] for row in rows}
     writes = []
     while pending:
-        not_let_go = _NONE.union(*[cpus - wanted[row] for row, cpus in pending.items()])
-        ready = [row for row, cpus in pending.items() if not_let_go.isdisjoint(wanted[row] - cpus)]
-        if not ready:
+        leaving = {row: cpus - wanted[row] for row, cpus in pending.items()}
+        by_anyone = _NONE.union(*leaving.values())
+        by_exclusive = _NONE.union(*(leaving[row] for row in leaving if row not in sharers))
+        free = {
+            row: wanted[row] - ((by_exclusive if row in sharers else by_anyone) - cpus)
+            for row, cpus in pending.items()
+        }
+        ready = [row for row in pending if free[row] == wanted[row]]
+        if not ready and (halfway := [row for row in pending if leaving[row] and free[row]]):
             # They wait for one another in a ring. The one that can best afford it goes halfway.
-            halfway = {
-                row: free
-                for row, cpus in pending.items()
-                if cpus - wanted[row] and (free := wanted[row] - (not_let_go - cpus))
-            }
-            if halfway:
-                _, first = max((len(cpus) - least[row], row) for row, cpus in halfway.items())
-                pending[first] = halfway[first]
-                writes.append(SetCpus(names[first], halfway[first]))
-                continue
+            _, first = max((len(free[row]) - least[row], row) for row in halfway)
+            pending[first] = free[first]
+            writes.append((first, free[first]))
+            continue
         for row in ready or list(pending):
-            writes.append(SetCpus(names[row], wanted[row]))
+            writes.append((row, wanted[row]))
             del pending[row]
     return writes

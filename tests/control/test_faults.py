@@ -266,7 +266,8 @@ class StormyMachine(Machine):
 # The fixed seeds recreate a pool that is being shrunk, and make overlapping pools swap CPUs.
 @pytest.mark.parametrize(
     ("seed", "exclusive_share"),
-    [(seed, (1, 0, 0.4)[seed % 3]) for seed in range(SEEDS)] + [(30, 1), (88, 1), (351, 1)],
+    [(seed, (1, 0, 0.4)[seed % 3]) for seed in range(SEEDS)]
+    + [(30, 1), (88, 1), (351, 1), (307, 0)],
 )
 def test_promises_hold_through_storms_of_faults(seed, exclusive_share, tmp_path):
     rng = random.Random(seed)
